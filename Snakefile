@@ -1,0 +1,43 @@
+"""data -> train -> extract -> one table per metric -> figures, findings and a report."""
+
+import sys
+from pathlib import Path
+
+from snakemake.utils import min_version
+
+min_version("9.27")
+
+ROOT = Path(workflow.basedir)
+# In a checkout the library need not be installed. Snakemake hands this path on to every script.
+sys.path.insert(0, str(ROOT / "src"))
+
+from layerscope.planning.launch import launch, report_failures
+
+plan = launch(
+    default=ROOT / "config/config.yaml",
+    files=workflow.overwrite_configfiles,
+    overrides=workflow.config_settings.config,
+    is_launcher=workflow.is_main_process,
+    dry_run=workflow.output_settings.dryrun,
+)
+
+
+report: "workflow/captions/study.rst"
+
+
+include: "workflow/rules/common.smk"
+include: "workflow/rules/prepare.smk"
+include: "workflow/rules/train.smk"
+include: "workflow/rules/extract.smk"
+include: "workflow/rules/measure.smk"
+include: "workflow/rules/present.smk"
+
+
+rule all:
+    default_target: True
+    input:
+        plan.targets(),
+
+
+onerror:
+    report_failures()

@@ -1,0 +1,185 @@
+"""The metrics as plain functions of NumPy arrays or torch tensors.
+
+An undefined value is NaN, with a warning that says why. Bad input raises ValueError.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from layerscope.errors import InputError
+from layerscope.measuring import Row, View, attempt
+from layerscope.metrics import cka as _cka
+from layerscope.metrics import svcca as _svcca
+from layerscope.metrics import twonn as _twonn
+from layerscope.numerics import coupling, halfplanes
+from layerscope.numerics.arrays import (
+    Array,
+    as_matrix,
+    as_real,
+    beside,
+    centred,
+    host,
+    standardized,
+    uncentred,
+)
+from layerscope.numerics.intervals import Estimate
+from layerscope.numerics.principal import energies
+from layerscope.numerics.spectra import summary
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Layers = Mapping[str, Any]
+Measure = Callable[[View], Iterable[Row]]
+
+
+def cka(x: Any, y: Any, debiased: bool = False) -> float:
+    """Linear CKA between two representations of the same samples (N x D1 and N x D2)."""
+    return float(
+        _between({"x": x}, {"y": y}, _cka.measure, "cka_debiased" if debiased else "cka")[0, 0]
+    )
+
+
+def cka_matrix(
+    layers: Layers, other: Layers | None = None, debiased: bool = False
+) -> "pd.DataFrame":
+    """CKA of every layer in `{name: N x D}` with every other, or with each layer of `other`."""
+    return _frame(
+        _between(layers, other, _cka.measure, "cka_debiased" if debiased else "cka"), layers, other
+    )
+
+
+def svcca(x: Any, y: Any, variance: float = 0.99, max_components: int | None = 50) -> float:
+    """The mean canonical correlation between the leading subspaces of x and y."""
+    return float(_between({"x": x}, {"y": y}, _truncated(variance, max_components), "svcca")[0, 0])
+
+
+def svcca_matrix(
+    layers: Layers,
+    other: Layers | None = None,
+    variance: float = 0.99,
+    max_components: int | None = 50,
+) -> "pd.DataFrame":
+    """SVCCA of every layer in `{name: N x D}` with every other, or with each layer of `other`."""
+    return _frame(
+        _between(layers, other, _truncated(variance, max_components), "svcca"), layers, other
+    )
+
+
+def twonn(x: Any, standardize: bool = False) -> float:
+    """The intrinsic dimension of N x D points. Repeated rows count once."""
+    x = as_matrix(x, "x")
+    return _value(attempt(lambda: _twonn.estimate(standardized(x) if standardize else x)))
+
+
+def participation_ratio(x: Any, center: bool = True) -> float:
+    """(sum s^2)^2 / sum s^4 over the singular values of x (N x D)."""
+    x = as_matrix(x, "x")
+    return _value(
+        attempt(
+            lambda: Estimate(
+                summary("participation_ratio", energies(centred(x) if center else uncentred(x)))
+            )
+        )
+    )
+
+
+def separability(points: Any, members: Any) -> float:
+    """The best accuracy with which a line through the origin parts `members` from the rest."""
+    points = host(as_matrix(points, "points")).astype(np.float64)
+    inside = host(as_real(members, "members"))
+    if points.shape[1] != 2 or inside.shape != (len(points),) or not np.isin(inside, (0, 1)).all():
+        raise InputError(
+            f"expected N x 2 points and N booleans, not {points.shape} and {inside.shape}."
+        )
+    return float(halfplanes.through_origin(points, inside[None] == 1)[0])
+
+
+def token_covariance(tokens: Any, center: str = "features") -> np.ndarray:
+    """The T x T covariance between tokens (T x D), or its mean over samples (N x T x D).
+
+    `center="features"` subtracts each token's own mean, and `"tokens"` the mean token.
+    """
+    tokens = as_real(tokens, "tokens")
+    if tokens.ndim not in (2, 3) or tokens.shape[-1] < 2:
+        raise InputError(
+            f"tokens must be T x D or N x T x D with D above 1, not {tuple(tokens.shape)}."
+        )
+    if center not in ("features", "tokens"):
+        raise InputError(f"center must be 'features' or 'tokens', not {center!r}.")
+    return host(coupling.token_covariance(tokens if tokens.ndim == 3 else tokens[None], center))
+
+
+def token_coupling(covariance: Any) -> float:
+    """The share of a T x T matrix's absolute mass that lies off its diagonal."""
+    matrix = host(as_matrix(covariance, "covariance")).astype(np.float64)
+    if matrix.shape[0] != matrix.shape[1]:
+        raise InputError(f"covariance must be square, not {matrix.shape}.")
+    return _value(
+        coupling.coupling(matrix)
+        if matrix.any()
+        else Estimate(math.nan, note="the covariance is zero")
+    )
+
+
+def _truncated(variance: float, max_components: int | None) -> Measure:
+    if not 0 < variance <= 1 or (max_components is not None and max_components < 1):
+        raise InputError("variance must be above 0 and at most 1, and max_components at least 1.")
+    return partial(_svcca.measure, variance=variance, max_components=max_components)
+
+
+def _between(layers: Layers, other: Layers | None, measure: Measure, statistic: str) -> np.ndarray:
+    if not all(
+        isinstance(side, Mapping) and side for side in (layers, layers if other is None else other)
+    ):
+        raise InputError("layers must be a dict of one or more N x D arrays, by name.")
+    indexes = [
+        x.index for side in (layers, other or {}) for x in side.values() if hasattr(x, "columns")
+    ]
+    if not all(indexes[0].equals(index) for index in indexes):
+        raise InputError("the tables' indexes differ, so their samples differ in count or order.")
+    left = {repr(name): x for name, x in layers.items()}
+    right = (
+        left
+        if other is None
+        else {f"{name!r} (other)" if name in layers else repr(name): x for name, x in other.items()}
+    )
+    arrays: dict[str, Array] = {name: as_matrix(x, name) for name, x in (left | right).items()}
+    first = next(iter(arrays))
+    for name, x in arrays.items():
+        if len(x) != len(arrays[first]):
+            raise InputError(f"{first} has {len(arrays[first])} samples and {name} has {len(x)}.")
+        if x.device != arrays[first].device:
+            arrays[name] = beside(arrays[first], host(x))
+    rows = {
+        (r["layer_a"], r["layer_b"]): r
+        for r in measure(View(arrays, intervals=False))
+        if r["statistic"] == statistic
+    }
+    found = [[rows[a, b] for b in right] for a in left]
+    for note in dict.fromkeys(r["note"] for line in found for r in line if math.isnan(r["value"])):
+        warnings.warn(f"{statistic} is undefined: {note}", RuntimeWarning, stacklevel=3)
+    return np.array([[r["value"] for r in line] for line in found])
+
+
+def _frame(values: np.ndarray, layers: Layers, other: Layers | None) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame(values, index=list(layers), columns=list(other or layers))
+
+
+def _value(found: Estimate | float) -> float:
+    if not isinstance(found, Estimate):
+        return float(found)
+    if found.note:
+        warnings.warn(
+            f"undefined: {found.note}" if math.isnan(found.value) else found.note,
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return found.value

@@ -1,0 +1,86 @@
+"""The `layerscope` command: the packaged workflow, run from any folder."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from layerscope import __version__
+from layerscope.config.loading import load_study
+from layerscope.errors import InputError
+
+DEFAULT_NAME = "layerscope.yaml"
+
+
+def workflow_root() -> Path:
+    """Inside the wheel, or the checkout that an editable install points to."""
+    package = Path(__file__).parent
+    return package / "bundled" if (package / "bundled").exists() else package.parents[1]
+
+
+def init(path: Path) -> None:
+    try:
+        with path.open("xb") as file:
+            file.write((workflow_root() / "config/template.yaml").read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Nothing was written.") from None
+    print(f"Wrote {path}. Edit it, then run: layerscope run {path}")
+
+
+def snakemake_command(arguments: list[str]) -> list[str]:
+    root, configs = workflow_root(), []
+    if arguments and arguments[0].lower().endswith((".yaml", ".yml", ".json")):
+        configs, arguments = [arguments[0]], arguments[1:]
+    elif Path(DEFAULT_NAME).exists() and "--configfile" not in arguments:
+        configs = [DEFAULT_NAME]
+    if configs and "--config" not in arguments:  # Snakemake would meet a syntax error first
+        load_study(root / "config/config.yaml", map(Path, configs), {})
+    # A profile by bare name, such as `slurm`, is the packaged one.
+    for i, argument in enumerate(arguments[:-1]):
+        packaged = root / "profiles" / Path(arguments[i + 1]).name
+        if argument == "--profile" and not Path(arguments[i + 1]).exists() and packaged.exists():
+            arguments[i + 1] = str(packaged)
+    command = [sys.executable, "-m", "snakemake", *(["--configfile", *configs] if configs else [])]
+    if not any(
+        argument.startswith(("--cores", "-c", "--jobs", "-j", "--profile"))
+        for argument in arguments
+    ):
+        command += ["--cores", "all"]
+    # An option with one value comes last, so that no list of values swallows the user's targets.
+    return [
+        *command,
+        "--snakefile",
+        str(root / "Snakefile"),
+        "--workflow-profile",
+        str(root / "profiles/default"),
+        "--latency-wait",
+        "30",
+        *arguments,
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="layerscope",
+        description="The geometry of a transformer's representations, across depth and training.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("init", help="write a commented config to edit").add_argument(
+        "path", nargs="?", type=Path, default=Path(DEFAULT_NAME)
+    )
+    commands.add_parser(
+        "run",
+        help="run a study",
+        usage="layerscope run [my.yaml] [snakemake options and targets]",
+        description=f"Without a config, runs {DEFAULT_NAME} if it is here, and else the default study.",
+        allow_abbrev=False,
+    )
+    known, rest = parser.parse_known_args()
+    try:
+        if known.command == "init":
+            init(parser.parse_args().path)
+        else:
+            os.execv(sys.executable, snakemake_command(rest))
+    except InputError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,89 @@
+"""Reading config files, with one message for each mistake."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+from pydantic import ValidationError
+
+from layerscope.config.schema import Study
+from layerscope.errors import InputError, unknown
+from layerscope.files import read_text
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as people mean it: `1e-3` is a number, `no` and `007` are text, a key stands once."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        keys = [key.value for key, _ in node.value]
+        for i, (key, _) in enumerate(node.value):
+            if key.value in keys[:i]:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"`{key.value}` is given twice", key.start_mark
+                )
+        return node
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^({_pattern})$"), None)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(read_text(path), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: expected settings such as `runs:`. Try `layerscope init`.")
+    return content
+
+
+def merge(base: dict[str, Any], update: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in update.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both else value
+    return merged
+
+
+def load_study(default: Path, files: Iterable[Path], overrides: dict[str, Any]) -> Study:
+    """Merge the files in order, then the overrides. Files that name runs replace the default."""
+    config: dict[str, Any] = {}
+    for file in files:
+        config = merge(config, read_yaml(Path(file)))
+    if "runs" not in config:
+        config = merge(read_yaml(default), config)
+    return check(merge(config, overrides))
+
+
+def check(config: dict[str, Any]) -> Study:
+    try:
+        return Study.model_validate(config)
+    except ValidationError as error:
+        problems = dict.fromkeys(map(_describe, error.errors()))
+        raise InputError("\n".join(problems)) from None
+
+
+def _describe(error: Any) -> str:
+    # Pydantic puts the branches of a union, such as `list[str]`, into the location.
+    where = ".".join(str(part) for part in error["loc"] if "[" not in str(part)) or "config"
+    if error["type"] == "value_error":
+        return f"{where}: {error['ctx']['error']}"
+    if error["type"] == "literal_error":
+        return f"{where}: {unknown('value', error['input'], re.findall(r'[a-z_0-9]{3,}', error['ctx']['expected']))}"
+    message = re.sub(" or instance of .*", "", error["msg"])
+    return f"{where}: {message}, not {error['input']!r}"

@@ -1,0 +1,70 @@
+"""Activations that were computed elsewhere: .npz, .safetensors or HDF5, one array per layer."""
+
+import re
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import h5py
+import numpy as np
+from safetensors import SafetensorError
+
+from layerscope.data.text_files import read_column
+from layerscope.errors import InputError
+
+LABELS = ("label", "labels")
+IDS = ("sample_id", "sample_ids")
+
+
+def read_arrays(path: Path) -> dict[str, Any]:
+    """In the file's own order if it keeps one, and else by name with numbers in numeric order."""
+    try:
+        if path.suffix == ".npz":
+            with np.load(path) as archive:
+                return dict(archive)
+        if path.suffix == ".safetensors":
+            from safetensors.torch import load_file  # NumPy has no bfloat16
+
+            arrays: dict[str, Any] = load_file(path)
+        else:
+            arrays = _datasets(path)
+    except (OSError, ValueError, EOFError, BadZipFile, SafetensorError) as error:
+        raise InputError(f"{path} cannot be read as .npz, .safetensors or HDF5: {error}") from None
+    return dict(sorted(arrays.items(), key=lambda item: _by_depth(item[0])))
+
+
+def _by_depth(name: str) -> tuple[int, list[Any]]:
+    place = {"embed": -1, "patch_embed": -1, "pos_embed": -1, "final_norm": 1}.get(name, 0)
+    return place, [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def _datasets(path: Path) -> dict[str, np.ndarray]:
+    with h5py.File(path, "r", locking=False) as file:
+        names: list[str] = []
+        file.visit(names.append)
+        return {name: file[name][()] for name in names if isinstance(file[name], h5py.Dataset)}
+
+
+def is_layerscope_file(path: Path) -> bool:
+    if not h5py.is_hdf5(path):
+        return False
+    with h5py.File(path, "r", locking=False) as file:
+        return {"format_version", "provenance", "poolings"} <= file.attrs.keys()
+
+
+def as_texts(values: Any) -> list[str]:
+    items = values.tolist() if hasattr(values, "tolist") else values
+    return [item.decode() if isinstance(item, bytes) else str(item) for item in items]
+
+
+def take_texts(arrays: dict[str, Any], names: tuple[str, ...]) -> list[str] | None:
+    found = [arrays.pop(name) for name in names if name in arrays]
+    return as_texts(found[0].reshape(-1)) if found else None
+
+
+def read_labels(path: Path) -> list[str]:
+    return (
+        as_texts(np.load(path).reshape(-1))
+        if path.suffix == ".npy"
+        else read_column(path, "label")[0]
+    )

@@ -1,0 +1,76 @@
+"""A collection of images or texts, its split, and the fixed order in which it is sampled."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from layerscope.errors import InputError, unknown
+
+VALIDATION_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Item:
+    id: str
+    label: str | None
+    load: Callable[[], Any]
+    """Gives a PIL image or a text."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    kind: Literal["image", "text"]
+    train: list[Item]
+    validation: list[Item]
+    drawn: bool = False
+    """Whether the split is ours and not the data's."""
+
+    @property
+    def classes(self) -> list[str]:
+        return sorted(
+            {item.label for item in self.train + self.validation if item.label is not None}
+        )
+
+    def keeping(self, classes: list[str]) -> "Corpus":
+        for name in set(classes) - set(self.classes):
+            raise unknown("class", name, self.classes)
+        kept = set(classes)
+        train, validation = (
+            [i for i in split if i.label in kept] for split in (self.train, self.validation)
+        )
+        return replace(self, train=train, validation=validation)
+
+    def with_split(self) -> "Corpus":
+        """If there is no validation split, draw a fifth of each class for one."""
+        if self.validation:
+            return self
+        by_class = defaultdict(list)
+        for item in shuffled(self.train, "split"):
+            by_class[item.label].append(item.id)
+        held = {id for ids in by_class.values() for id in ids[: round(VALIDATION_SHARE * len(ids))]}
+        train = [item for item in self.train if item.id not in held]
+        return Corpus(
+            self.kind, train, [item for item in self.train if item.id in held], drawn=True
+        )
+
+    def draw(self, samples: int, seed: int, for_training: bool) -> tuple[list[Item], list[Item]]:
+        """The probe set, and the samples outside it.
+
+        The probe set comes from the validation split. Where that split is ours and nothing is
+        trained on the rest, it goes on into the rest.
+        """
+        ordered = shuffled(self.validation, seed) + shuffled(self.train, seed)
+        open_to_probe = len(ordered) if self.drawn and not for_training else len(self.validation)
+        count = min(samples, open_to_probe)
+        if count < 2:
+            raise InputError(
+                f"the data leaves {count} samples for the probe set. It needs two or more."
+            )
+        return ordered[:count], ordered[count:]
+
+
+def shuffled(items: list[Item], seed: object) -> list[Item]:
+    """An order by hash, so that adding an item moves no other."""
+    return sorted(items, key=lambda item: hashlib.sha256(ascii((seed, item.id)).encode()).digest())

@@ -1,0 +1,76 @@
+"""Samples as a model takes them, decoded or tokenised once for all checkpoints."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from layerscope.files import atomic, read_json, write_json
+
+
+@dataclass(frozen=True)
+class Samples:
+    ids: list[str]
+    labels: list[str] | None
+    pixels: np.ndarray | None = None
+    """N x C x H x W bytes, mapped from disk."""
+    tokens: list[list[int]] = field(default_factory=list)
+    """Token sequences: one per sample, unless there are `marks`."""
+    marks: list[list[int]] = field(default_factory=list)
+    """(sequence, position, sample): a sample is the mean of the tokens marked for it."""
+    controls: dict[str, "Samples"] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What else the model or a metric must know, such as `mean`, `std` and `classes`."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, part: slice) -> "Samples":
+        pixels = None if self.pixels is None else self.pixels[part]
+        labels = self.labels and self.labels[part]
+        return replace(
+            self, ids=self.ids[part], labels=labels, pixels=pixels, tokens=self.tokens[part]
+        )
+
+    def cut(self, length: int) -> "Samples":
+        return replace(self, tokens=[sequence[:length] for sequence in self.tokens])
+
+
+def save_samples(path: Path, samples: Samples) -> None:
+    """Write all but the pixels, which `save_pixels` has put beside this path."""
+    write_json(path, asdict(replace(samples, pixels=None)))
+
+
+def load_samples(path: Path) -> Samples:
+    stored = read_json(path)
+    stored["controls"] = {name: Samples(**control) for name, control in stored["controls"].items()}
+    if not stored["tokens"] and stored["ids"]:
+        stored["pixels"] = np.load(path.with_suffix(".npy"), mmap_mode="r")
+    return Samples(**stored)
+
+
+def save_pixels(path: Path, items: Sequence[Any], decode: Callable[[Any], np.ndarray]) -> None:
+    """Decode on the job's threads and write in order, with memory for a few images only."""
+    header = {
+        "descr": "|u1",
+        "fortran_order": False,
+        "shape": (len(items), *decode(items[0]).shape),
+    }
+    threads = int(os.environ.get("OMP_NUM_THREADS", "1"))
+    bar = tqdm(total=len(items), desc="decoding images", unit="image", delay=3, mininterval=1)
+    with (
+        atomic(path.with_suffix(".npy")) as scratch,
+        scratch.open("wb") as file,
+        ThreadPoolExecutor(threads) as pool,
+        bar,
+    ):
+        np.lib.format.write_array_header_1_0(file, header)
+        for start in range(0, len(items), 256):
+            for pixels in pool.map(decode, items[start : start + 256]):
+                file.write(pixels.tobytes())
+                bar.update()

@@ -1,0 +1,171 @@
+"""Statistics against depth, time, rank, scale and distance."""
+
+from itertools import pairwise
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from layerscope import summaries
+from layerscope.figures.canvas import (
+    Canvas,
+    curve,
+    depth_axis,
+    log_if_wide,
+    moment,
+    name_ticks,
+    plain_log,
+    pooling_name,
+    short,
+    time_axis,
+    title,
+)
+from layerscope.summaries import at_last, block_mean, layers_of, of, over_seeds
+
+Panels = list[tuple[str, str]]
+"""Statistics and their axis labels."""
+
+
+def _poolings(table: pd.DataFrame) -> list[tuple[str, str | None, pd.DataFrame]]:
+    """A colour, a legend entry and the rows of each pooling."""
+    groups = list(table.groupby("pooling", sort=False))
+    return [
+        (f"C{i}", pooling_name(str(name)) or None, rows) for i, (name, rows) in enumerate(groups)
+    ]
+
+
+def by_layer(canvas: Canvas, table: pd.DataFrame, panels: Panels) -> None:
+    last, layers = at_last(table), layers_of(table)
+    shown = [(name, label) for name, label in panels if not of(last, name).empty]
+    for ax, (name, label) in zip(
+        canvas.panels(len(shown), 2 if len(shown) == 4 else 3), shown, strict=True
+    ):
+        rows = of(last, name)
+        if rows["value"].isna().all():
+            canvas.explain(ax, rows)
+            ax.set_title(label)
+            continue
+        for colour, entry, pooled in _poolings(rows):
+            curve(
+                ax, range(len(layers)), over_seeds(pooled, "layer").reindex(layers), colour, entry
+            )
+        depth_axis(ax, layers)
+        ax.set(ylabel=label, title=moment(rows))
+        log_if_wide(ax, rows)
+    canvas.legend(table)
+
+
+def _line_per_layer(
+    canvas: Canvas,
+    groups: list[tuple[str, pd.DataFrame]],
+    x: str,
+    layers: list[str],
+    columns: int = 3,
+) -> list[tuple[Axes, pd.DataFrame]]:
+    """A panel for each (axis label, rows), with chance as the mean over layers."""
+    axes = canvas.panels(len(groups), columns)
+    colours = canvas.depth_colours(layers, axes)
+    for ax, (label, rows) in zip(axes, groups, strict=True):
+        for layer, own in rows.groupby("layer", sort=False):
+            line = over_seeds(own, x).sort_index()
+            curve(
+                ax,
+                line.index,
+                line,
+                colours[str(layer)],
+                chance=False,
+                alpha=0.1,
+                marker="",
+                linewidth=1,
+            )
+        chance = rows.groupby(x)["chance"].mean().dropna()
+        if len(chance):
+            ax.plot(chance.index.to_numpy(float), chance, color="0.3", linestyle=":", gid="chance")
+        ax.set(ylabel=label, title=pooling_name(rows["pooling"].iloc[0]))
+        log_if_wide(ax, rows.assign(chance=rows[x].map(chance).astype(float)))
+    canvas.legend(groups[0][1])
+    return list(zip(axes, (rows for _, rows in groups), strict=True))
+
+
+def _split(table: pd.DataFrame, panels: Panels) -> list[tuple[str, pd.DataFrame]]:
+    return [
+        (label, rows)
+        for name, label in panels
+        for _, rows in of(table, name).groupby("pooling", sort=False)
+    ]
+
+
+def by_checkpoint(canvas: Canvas, table: pd.DataFrame, panels: Panels) -> None:
+    groups = _split(table, panels)
+    for ax, rows in _line_per_layer(
+        canvas, groups, "checkpoint", layers_of(table), 2 if len(groups) == 4 else 3
+    ):
+        time_axis(ax, rows)
+
+
+def spectra(canvas: Canvas, table: pd.DataFrame) -> None:
+    groups = _split(at_last(table), [("variance_share", "Share of variance")])
+    for ax, rows in _line_per_layer(canvas, groups, "rank", layers_of(table)):
+        ax.set(
+            xscale="log",
+            yscale="log",
+            xlabel="Rank of the direction",
+            title=title(ax.get_title(), moment(rows)),
+        )
+        plain_log(ax.xaxis)
+        plain_log(ax.yaxis)
+
+
+def scale(canvas: Canvas, table: pd.DataFrame) -> None:
+    groups = _split(at_last(table).dropna(subset="value"), [("dimension_scale", "TwoNN dimension")])
+    for ax, rows in _line_per_layer(canvas, groups, "samples", layers_of(table)):
+        ax.set(
+            xscale="log", xlabel="Samples per estimate", title=title(ax.get_title(), moment(rows))
+        )
+        plain_log(ax.xaxis)
+
+
+def by_distance(canvas: Canvas, table: pd.DataFrame) -> None:
+    groups = _split(at_last(table), [("coupling_at_distance", "Correlation of tokens")])
+    for ax, rows in _line_per_layer(canvas, groups, "distance", layers_of(table)):
+        ax.set(xlabel="Distance between them, in patches or tokens", title=moment(rows))
+
+
+def mean_by_checkpoint(canvas: Canvas, table: pd.DataFrame, statistic: str, label: str) -> None:
+    [ax] = canvas.panels(1)
+    for colour, entry, rows in _poolings(block_mean(of(table, statistic))):
+        line = over_seeds(rows, "checkpoint")
+        curve(ax, line.index, line, colour, entry)
+    time_axis(ax, table)
+    ax.set_ylabel(f"Mean {label} between blocks")
+    canvas.legend(table)
+
+
+def adjacent(canvas: Canvas, table: pd.DataFrame, statistic: str, label: str) -> None:
+    [ax], layers = canvas.panels(1, size=(3.4, 3.0)), layers_of(table)
+    if len(layers) < 2:
+        return canvas.explain(ax, table.assign(note="there is only one layer"))
+    rows = summaries.adjacent(at_last(of(table, statistic)))
+    for colour, entry, pooled in _poolings(rows):
+        curve(
+            ax,
+            range(len(layers) - 1),
+            over_seeds(pooled, "layer").reindex(layers[1:]),
+            colour,
+            entry,
+        )
+    name_ticks(ax.xaxis, [f"{short(a)}-{short(b)}" for a, b in pairwise(layers)])
+    ax.set(xlabel="Adjacent layers", ylabel=label, title=moment(rows))
+    canvas.legend(table)
+
+
+def training(canvas: Canvas, table: pd.DataFrame) -> None:
+    for ax, name in zip(canvas.panels(2), ("loss", "accuracy"), strict=True):
+        for colour, split, entry in (
+            ("C0", "train", "training (augmented)"),
+            ("C1", "val", "validation"),
+        ):
+            line = over_seeds(of(table, f"{split}_{name}"), "checkpoint")
+            curve(ax, line.index, line, colour, entry)
+        time_axis(ax, table)
+        ax.set_ylabel(name.capitalize())
+    canvas.legend(table)

@@ -1,0 +1,80 @@
+"""Drawing any figure by the name of its function, in one style."""
+
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import pandas as pd
+import seaborn as sns
+from matplotlib import font_manager
+from matplotlib.figure import Figure
+
+from layerscope.errors import InputError
+from layerscope.figures.canvas import Canvas
+
+FALLBACK_FONTS = (
+    "Noto Sans CJK SC",
+    "Noto Sans CJK JP",
+    "PingFang SC",
+    "Hiragino Sans",
+    "Microsoft YaHei",
+    "WenQuanYi Zen Hei",
+    "Droid Sans Fallback",
+    "Arial Unicode MS",
+)
+
+
+@cache
+def _fonts() -> list[str]:
+    installed = set(font_manager.get_font_names())
+    return ["DejaVu Sans", *(name for name in FALLBACK_FONTS if name in installed)]
+
+
+def style(look: dict[str, Any]) -> Any:
+    """A context in which to draw and save."""
+    size = look["font_size"]
+    try:
+        settings = mpl.RcParams(
+            sns.axes_style("ticks")
+            | {
+                "axes.prop_cycle": mpl.cycler(color=sns.color_palette(look["palette"])),
+                "axes.spines.top": False,
+                "axes.spines.right": False,
+                "font.family": _fonts(),
+                "font.size": size,
+                "axes.titlesize": size,
+                "figure.titlesize": size + 1,
+                "xtick.labelsize": size - 1,
+                "ytick.labelsize": size - 1,
+                "legend.fontsize": size - 1,
+                "legend.frameon": False,
+                "lines.linewidth": 1.3,
+                "lines.markersize": 3,
+                "image.cmap": mpl.colormaps[look["cmap"]].name,
+                "savefig.dpi": look["dpi"],
+                "pdf.fonttype": 42,
+                "svg.hashsalt": "layerscope",
+                "text.parse_math": False,  # a label such as $5 is text
+            }
+            | look["rc"]
+        )
+    except (KeyError, ValueError) as error:
+        raise InputError(f"figures: {error}") from None
+    return mpl.rc_context(settings)
+
+
+def draw(
+    function: str, table: pd.DataFrame, options: dict[str, Any], look: dict[str, Any], folder: Path
+) -> Figure:
+    module, name = function.split(".")
+    with style(look):
+        canvas = Canvas(Figure(layout="constrained"), look["cmap"], folder)
+        if table["value"].notna().any():
+            getattr(import_module(f"layerscope.figures.{module}"), name)(canvas, table, **options)
+        else:
+            canvas.explain(canvas.panels(1)[0], table)
+        if look["size"]:
+            canvas.figure.set_size_inches(look["size"])
+    return canvas.figure

@@ -1,0 +1,36 @@
+"""What layer names mean."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from layerscope.errors import unknown
+
+T = TypeVar("T")
+
+
+def block_name(number: int) -> str:
+    return f"block_{number:02d}"
+
+
+def blocks(layers: Iterable[str]) -> list[str]:
+    """The blocks among these layers. If none is named as one, all count."""
+    names = list(dict.fromkeys(layers))
+    return [name for name in names if re.fullmatch(r"block_\d+", name)] or names
+
+
+def evenly(items: Sequence[T], count: int) -> list[T]:
+    """Up to `count` items, evenly spaced from the first to the last."""
+    picks = {int(i * (len(items) - 1) / max(count - 1, 1)) for i in range(count)}
+    return [items[i] for i in sorted(picks)] if items else []
+
+
+def select(wanted: Iterable[str], available: Iterable[str]) -> list[str]:
+    """Resolve a user's layer names, where a bare number means that block."""
+    valid, chosen = list(available), []
+    for name in map(str, wanted):
+        name = block_name(int(name)) if name.isdigit() and name not in valid else name
+        if name not in valid:
+            raise unknown("layer", name, valid)
+        chosen.append(name)
+    return list(dict.fromkeys(chosen))

@@ -1,0 +1,76 @@
+"""Linear centred kernel alignment (Kornblith et al., 2019).
+
+For layers X and Y (N x D) with centred columns, and their Gram matrices K and L,
+
+    cka = tr(K L) / sqrt(tr(K K) tr(L L)).
+
+`cka_debiased` puts the unbiased estimator of HSIC in place of each trace, and is not clamped.
+Chance is the exact mean of `cka` over all orders of one layer's rows.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+from layerscope.measuring import Pairs, Row, View, in_groups, per_pair
+from layerscope.numerics import kernels
+from layerscope.numerics.arrays import (
+    Array,
+    beside,
+    centred,
+    double,
+    host,
+    require_samples,
+    row_dots,
+)
+
+INTERVAL_ROWS = 1024
+
+
+def measure(view: View) -> list[Row]:
+    return in_groups(view, partial(pairs, intervals=view.intervals))
+
+
+def pairs(layers: Mapping[str, Array], intervals: bool) -> Iterator[Row]:
+    return per_pair(layers, ["cka", "cka_debiased"], prepare, partial(compare, intervals=intervals))
+
+
+def prepare(x: Array) -> Array:
+    require_samples(len(x), 3, "CKA")
+    return centred(x, "float32")
+
+
+def compare(layers: list[Array], intervals: bool = False) -> tuple[Pairs, Pairs]:
+    count = len(layers[0])
+    diagonals = np.stack([host(row_dots(wide := double(x), wide)) for x in layers])
+    products, margin = (
+        _with_margin(layers) if intervals else (kernels.linear_products(layers), np.nan)
+    )
+    chance = kernels.permutation_mean(diagonals.sum(axis=1), products, count)
+    plain = Pairs(kernels.cosines(products).clip(0, 1), margin, chance)
+    return plain, _debiased(products, diagonals)
+
+
+def _with_margin(layers: list[Array]) -> tuple[np.ndarray, np.ndarray]:
+    count = len(layers[0])
+    sampled = np.random.default_rng(0).permutation(count)[:INTERVAL_ROWS]
+    parts = np.array_split(sampled, -(-len(sampled) // kernels.strip_height(layers)))
+    strips = ((rows, kernels.linear_strip(layers, beside(layers[0], rows))) for rows in parts)
+    known = kernels.linear_products(layers) if count > INTERVAL_ROWS else None
+    return kernels.products_with_margin(strips, count, known)
+
+
+def _debiased(products: np.ndarray, diagonals: np.ndarray) -> Pairs:
+    count, traces = diagonals.shape[1], diagonals.sum(axis=1)
+    hsic = (
+        products
+        - count / (count - 2) * diagonals @ diagonals.T
+        + np.outer(traces, traces) / ((count - 1) * (count - 2))
+    )
+    flat = (np.diag(hsic) < 1e-6 * np.diag(products)) | (count < 4)
+    hsic[flat, flat] = np.nan
+    why = "debiased CKA needs at least 4 samples that are not all equally far apart"
+    notes = {(a, b): why for a, b in product(range(len(flat)), repeat=2) if flat[a] or flat[b]}
+    return Pairs(kernels.cosines(hsic), chance=0.0, notes=notes)

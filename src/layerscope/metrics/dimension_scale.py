@@ -1,0 +1,39 @@
+"""TwoNN under decimation (Facco et al., 2017).
+
+The samples are dealt into 1, 2, 4, ... disjoint parts, and the estimate is averaged over the
+parts. Fewer samples look at a larger scale. A true dimension shows as a plateau.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerscope.measuring import Row, View, attempt, per_layer, row
+from layerscope.metrics import twonn
+from layerscope.numerics.arrays import Array, beside, standardized
+from layerscope.numerics.intervals import Estimate
+from layerscope.numerics.neighbours import distinct_rows
+
+SMALLEST = 25
+MOST_PARTS = 16
+
+
+def measure(view: View, standardize: bool) -> Iterator[Row]:
+    def rows(x: Array) -> Iterator[Row]:
+        points = distinct_rows(standardized(x) if standardize else x)
+        order, size = beside(points, np.random.default_rng(0).permutation(len(points))), len(points)
+        while size == len(points) or size >= SMALLEST:
+            parts = [
+                points[order[i * size : (i + 1) * size]]
+                for i in range(min(len(points) // size, MOST_PARTS))
+            ]
+            yield row("dimension_scale", attempt(averaged, parts, view.intervals), samples=size)
+            size //= 2
+
+    return per_layer(view.layers, ["dimension_scale"], rows)
+
+
+def averaged(parts: list[Array], with_chance: bool) -> Estimate:
+    each = [twonn.estimate(part, with_chance and not i) for i, part in enumerate(parts)]
+    margin = np.sqrt(np.sum([((one.high - one.low) / 2) ** 2 for one in each])) / len(each)
+    return Estimate.around(float(np.mean([one.value for one in each])), margin, each[0].chance)

@@ -1,0 +1,19 @@
+"""The samples on a layer's first two principal components, in units of the first one's spread."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerscope.measuring import Row, View
+from layerscope.numerics.arrays import Array
+from layerscope.numerics.principal import plane
+from layerscope.numerics.projection import project
+
+
+def measure(view: View, layers: list[str] | None, max_samples: int) -> Iterator[Row]:
+    return project(view, "pca", layers, max_samples, embed)
+
+
+def embed(x: Array) -> np.ndarray:
+    points = plane(x)
+    return points / points[:, 0].std()

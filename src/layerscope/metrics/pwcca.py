@@ -1,0 +1,53 @@
+"""Projection-weighted CCA (Morcos et al., 2018), on the subspaces that SVCCA keeps.
+
+Each canonical correlation is weighted by sum_j |h . x_j|, for its canonical variate h and the
+columns x_j of `layer_a`. So the measure is not symmetric. Chance reorders the other's samples.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from layerscope.measuring import Pairs, Row, View, per_pair
+from layerscope.numerics.arrays import beside, host, namespace
+from layerscope.numerics.principal import cross_products
+from layerscope.numerics.subspaces import Subspace, Truncation
+
+
+def measure(view: View, variance: float, max_components: int | None) -> Iterator[Row]:
+    cut = Truncation(variance, max_components, view.intervals, keep_features=True)
+
+    def compare(spaces: list[Subspace]) -> list[Pairs]:
+        return [cut.pairs(spaces, weighted_correlations, lambda: chance(spaces))]
+
+    return per_pair(view.layers, ["pwcca"], cut.subspace, compare)
+
+
+def weighted_correlations(
+    spaces: list[Subspace], others: list[Subspace] | None = None
+) -> np.ndarray:
+    count, sizes = len(spaces), np.array([space.basis.shape[1] for space in spaces])
+    cross = cross_products([space.basis for space in spaces + (others or [])])
+    values = np.zeros((count, count))
+    for a, space in enumerate(spaces):
+        own = cross[a, -count:, : sizes[a]]
+        squares, variates = namespace(own).linalg.eigh(own @ own.mT)
+        weights = host(abs(variates.mT @ space.features[: sizes[a]]).sum(axis=-1))
+        weights = weights * (np.arange(sizes[a], 0, -1) <= sizes[:, None])  # only min(k1, k2) exist
+        values[a] = (weights * np.sqrt(host(squares).clip(0, 1))).sum(axis=1) / weights.sum(
+            axis=1
+        ).clip(1e-300)
+    return values
+
+
+def chance(spaces: list[Subspace]) -> np.ndarray:
+    rng, first = np.random.default_rng(0), spaces[0].basis
+    orders = (beside(first, rng.permutation(len(first))) for _ in range(4))
+    return np.mean(
+        [
+            weighted_correlations(spaces, [replace(s, basis=s.basis[order]) for s in spaces])
+            for order in orders
+        ],
+        axis=0,
+    )

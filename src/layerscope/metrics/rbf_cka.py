@@ -1,0 +1,38 @@
+"""CKA with a Gaussian kernel (Kornblith et al., 2019).
+
+K_ij = exp(-|x_i - x_j|^2 / (2 sigma^2)), where sigma^2 is `bandwidth`^2 times the median of all
+N^2 squared distances, as in the authors' notebook. The kernels are centred and then aligned.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerscope.errors import Undefined
+from layerscope.measuring import Pairs, Row, View, per_pair
+from layerscope.numerics import kernels
+from layerscope.numerics.arrays import Array, centred, double, host, namespace, require_samples
+
+
+def measure(view: View, max_samples: int, bandwidth: float) -> Iterator[Row]:
+    return per_pair(view.layers, ["rbf_cka"], lambda x: kernel(x[:max_samples], bandwidth), compare)
+
+
+def kernel(x: Array, bandwidth: float) -> Array:
+    require_samples(len(x), 3, "CKA")
+    xp, y = namespace(x), centred(x)
+    gram = y @ y.T
+    squares = (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clip(0)
+    median = float(np.median(host(squares)))
+    if median <= 1e-12 * float(squares.max()):
+        raise Undefined("most samples are equal, so the median distance is zero")
+    k = xp.exp(squares / (-2 * bandwidth**2 * median))
+    means = k.mean(axis=0)
+    return xp.asarray(k - means - means[:, None] + means.mean(), dtype=xp.float32)
+
+
+def compare(centred_kernels: list[Array]) -> list[Pairs]:
+    products, margin = kernels.dense_products(centred_kernels)
+    traces = np.array([float(double(k.diagonal()).sum()) for k in centred_kernels])
+    chance = kernels.permutation_mean(traces, products, len(centred_kernels[0]))
+    return [Pairs(kernels.cosines(products), margin, chance)]

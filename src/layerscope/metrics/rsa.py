@@ -1,0 +1,50 @@
+"""Representational similarity analysis (Kriegeskorte et al., 2008).
+
+A layer's dissimilarity of two samples is 1 minus the Pearson correlation of their vectors. `rsa`
+is the Spearman correlation of two layers' dissimilarities over all pairs of different samples.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.stats import rankdata
+
+from layerscope.errors import Undefined
+from layerscope.measuring import Pairs, Row, View, per_pair
+from layerscope.numerics import kernels
+from layerscope.numerics.arrays import (
+    Array,
+    beside,
+    host,
+    magnitude,
+    require_samples,
+    row_dots,
+    uncentred,
+)
+
+
+def measure(view: View, max_samples: int) -> Iterator[Row]:
+    return per_pair(view.layers, ["rsa"], lambda x: ranks(x[:max_samples]), compare)
+
+
+def ranks(x: Array) -> Array:
+    """The centred ranks of the dissimilarities, as a symmetric matrix with an empty diagonal."""
+    require_samples(len(x), 4, "RSA")
+    magnitude(x - x[0])
+    y = uncentred(x)
+    y -= y.mean(axis=1, keepdims=True)
+    lengths = row_dots(y, y) ** 0.5
+    if float(lengths.min()) == 0:
+        raise Undefined("a sample's features are all equal, so it correlates with nothing")
+    y /= lengths[:, None]
+    upper, matrix = np.triu_indices(len(x), 1), np.zeros((len(x), len(x)), np.float32)
+    ranked = rankdata(-host(y @ y.T)[upper].round(13))  # rounding keeps repeated rows tied
+    if np.ptp(ranked) == 0:
+        raise Undefined("all samples are equally dissimilar")
+    matrix[upper] = ranked / ranked.mean() - 1
+    return beside(x, matrix + matrix.T)
+
+
+def compare(matrices: list[Array]) -> list[Pairs]:
+    products, margin = kernels.dense_products(matrices)
+    return [Pairs(kernels.cosines(products), margin, 0.0, within=(-1, 1))]

@@ -1,0 +1,98 @@
+"""How a layer (N x D) is arranged by label (TGO-II, section 7.1).
+
+With S_w and S_b the covariances within and between the C classes:
+
+    probe              as the `probe` metric
+    purity             the share of a sample's nearest neighbours that have its label
+    label_alignment    linear CKA with the one-hot labels
+    fisher_ratio       tr S_b / tr S_w
+    centroid_distance  the mean distance between class means, over the layer's RMS radius
+    nc1                tr(S_w S_b^+) / C (Papyan et al., 2020), with classes weighted equally in S_b
+    class_dimension    the mean TwoNN dimension of the classes that have ten distinct samples
+
+Chance permutes the labels.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.spatial.distance import pdist
+
+from layerscope.errors import Undefined
+from layerscope.measuring import Row, View, attempt, per_layer, row
+from layerscope.metrics import cka, probe, twonn
+from layerscope.numerics.arrays import Array, beside, centred, host
+from layerscope.numerics.dimension import linked_error
+from layerscope.numerics.intervals import Z95, Estimate, mean_of, split_half_margin
+from layerscope.numerics.neighbours import distinct_rows, nearest
+
+SCATTER = ("fisher_ratio", "centroid_distance", "nc1")
+STATISTICS = ("probe", "purity", "label_alignment", *SCATTER, "class_dimension")
+PERMUTATIONS = 4
+
+
+def measure(view: View, neighbours: int, penalty: float) -> Iterator[Row]:
+    def rows(x: Array) -> Iterator[Row]:
+        classes, y, rng = view.classes, host(centred(x)), np.random.default_rng(0)
+        shuffled = [rng.permutation(classes) for _ in range(PERMUTATIONS * view.intervals)]
+        yield row("probe", attempt(probe.accuracy, x, classes, len(shuffled), penalty))
+        yield row("purity", attempt(purity, x, classes, neighbours))
+        yield row("label_alignment", attempt(alignment, x, classes, view.intervals))
+        margins = chances = np.full(len(SCATTER), np.nan)
+        if view.intervals and len(y) >= 8:
+            margins = split_half_margin(lambda part: scatter(y[part], classes[part]), len(y))
+            chances = np.mean([scatter(y, other) for other in shuffled], axis=0)
+        for name, value, margin, chance in zip(
+            SCATTER, scatter(y, classes), margins, chances, strict=True
+        ):
+            note = "nothing varies within a class" if math.isnan(value) else ""
+            yield row(name, Estimate.around(value, margin, chance, note, (0, math.inf)))
+        yield row("class_dimension", attempt(class_dimension, x, classes, shuffled[:1]))
+
+    return per_layer(view.layers, STATISTICS, rows)
+
+
+def purity(x: Array, classes: np.ndarray, neighbours: int) -> Estimate:
+    index, sizes = nearest(x, neighbours)[1], np.bincount(classes)
+    shares = (classes[index] == classes[:, None]).mean(axis=1)
+    chance = sizes @ (sizes - 1) / (len(x) * (len(x) - 1))
+    return Estimate.around(shares.mean(), Z95 * linked_error(shares, index), chance, within=(0, 1))
+
+
+def alignment(x: Array, classes: np.ndarray, intervals: bool) -> Estimate:
+    one_hot = beside(x, np.eye(classes.max() + 1, dtype=np.float32)[classes])
+    return cka.compare([cka.prepare(x), cka.prepare(one_hot)], intervals)[0].estimate(0, 1)
+
+
+def scatter(x: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    _, classes, sizes = np.unique(classes, return_inverse=True, return_counts=True)
+    if len(sizes) < 2:
+        return np.full(3, np.nan)
+    x = x - x.mean(axis=0)
+    means = (
+        np.add.reduceat(x[np.argsort(classes, kind="stable")], np.cumsum(sizes) - sizes)
+        / sizes[:, None]
+    )
+    residuals = x - means[classes]
+    within, between = np.vdot(residuals, residuals), sizes @ (means * means).sum(axis=1)
+    # S_b is M^T M / C for the centred class means M, so tr(S_w S_b^+) / C is |R M^+|^2 / N.
+    projected = residuals @ np.linalg.pinv(means - means.mean(axis=0), rtol=1e-9)
+    fisher = between / within if within > 1e-20 * between else np.nan
+    distance = pdist(means).mean() / math.sqrt((within + between) / len(x) or math.nan)
+    return np.array([fisher, distance, np.vdot(projected, projected) / len(x)])
+
+
+def class_dimension(x: Array, classes: np.ndarray, shuffled: list[np.ndarray]) -> Estimate:
+    def dimensions(labels: np.ndarray) -> np.ndarray:
+        groups = (distinct_rows(x[beside(x, labels == c)]) for c in np.unique(labels))
+        found = np.array(
+            [attempt(twonn.estimate, group).value for group in groups if len(group) >= 10]
+        )
+        return found[~np.isnan(found)]
+
+    own = dimensions(classes)
+    if not len(own):
+        raise Undefined("no class has ten distinct samples")
+    by_chance = np.concatenate([[], *map(dimensions, shuffled)])
+    return mean_of(own, by_chance.mean() if len(by_chance) else math.nan)

@@ -1,0 +1,56 @@
+"""The covariance spectrum (TGO-I), of pooled vectors (N x D) and of all tokens.
+
+With p the shares of the eigenvalues that are not zero: entropy is -sum p log p, effective rank
+exp(entropy), participation ratio 1 / sum p^2, stable rank 1 / max p, anisotropy max p, and
+flatness the geometric over the arithmetic mean. Chance shuffles each feature on its own.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from layerscope.errors import Undefined
+from layerscope.measuring import Row, View, per_layer, row
+from layerscope.numerics.arrays import Array, centred, shuffled_features
+from layerscope.numerics.intervals import Estimate
+from layerscope.numerics.principal import energies, principal
+from layerscope.numerics.spectra import SUMMARIES, margins, summary
+
+SHARES_KEPT = 48
+
+
+def measure(view: View) -> Iterator[Row]:
+    def rows(x: Array) -> Iterator[Row]:
+        y = centred(x)
+        if not view.intervals:
+            return describe(energies(y))
+        components = principal(y)
+        return describe(components.energies, margins(components), energies(shuffled_features(y)))
+
+    return per_layer(view.layers, list(SUMMARIES), rows)
+
+
+def measure_tokens(moments: Mapping[str, Mapping[str, np.ndarray]]) -> Iterator[Row]:
+    def rows(stored: Mapping[str, np.ndarray]) -> Iterator[Row]:
+        covariance = stored["feature_covariance"].astype(np.float64)
+        variances = np.sort(np.diag(covariance))[::-1]
+        if not variances[0] > 0:
+            raise Undefined("all tokens are the same")
+        values = np.linalg.eigvalsh(covariance)[::-1]
+        floor = np.finfo(np.float32).eps * variances[0]  # the matrix was stored in float32
+        return describe(values[values > floor], chance=variances[variances > floor])
+
+    return per_layer(moments, list(SUMMARIES), rows)
+
+
+def describe(
+    values: np.ndarray, margin: Mapping[str, float] | None = None, chance: np.ndarray | None = None
+) -> Iterator[Row]:
+    for name in SUMMARIES:
+        level = math.nan if chance is None else summary(name, chance)
+        yield row(
+            name, Estimate.around(summary(name, values), (margin or {}).get(name, math.nan), level)
+        )
+    for rank in np.unique(np.geomspace(1, len(values), SHARES_KEPT).round().astype(int)).tolist():
+        yield row("variance_share", values[rank - 1] / values.sum(), rank=rank)

@@ -1,0 +1,56 @@
+"""Singular vector canonical correlation analysis (Raghu et al., 2017).
+
+Centre each layer (N x D) and keep the k leading directions that hold `variance` of it, at most
+`max_components`. With orthonormal bases U1 and U2 of those subspaces (N x k1, N x k2), the
+canonical correlations are the singular values of U1^T U2, and `svcca` is their mean.
+Chance is that mean for two random subspaces of the same sizes.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+
+from layerscope.measuring import Pairs, Row, View, per_pair
+from layerscope.numerics.principal import cross_products, singular_values
+from layerscope.numerics.subspaces import Subspace, Truncation
+
+
+def measure(view: View, variance: float, max_components: int | None) -> Iterator[Row]:
+    cut = Truncation(variance, max_components, view.intervals)
+
+    def compare(spaces: list[Subspace]) -> list[Pairs]:
+        count, sizes = len(spaces[0].basis), [space.basis.shape[1] for space in spaces]
+        levels = lambda: np.array([[chance(count, *sorted((a, b))) for b in sizes] for a in sizes])  # noqa: E731
+        return [cut.pairs(spaces, mean_correlations, levels)]
+
+    return per_pair(view.layers, ["svcca"], cut.subspace, compare)
+
+
+def mean_correlations(spaces: list[Subspace]) -> np.ndarray:
+    sizes = np.array([space.basis.shape[1] for space in spaces])
+    a, b = np.triu_indices(len(spaces), 1)
+    cross = cross_products([space.basis for space in spaces])[a.tolist(), b.tolist()]
+    means = np.eye(len(spaces))
+    means[a, b] = means[b, a] = singular_values(cross).sum(axis=-1) / np.minimum(sizes[a], sizes[b])
+    return means.clip(0, 1)
+
+
+@cache
+def chance(count: int, fewer: int, more: int) -> float:
+    """Simulated without the samples: the squared correlations of random subspaces are the
+    eigenvalues of A (A + B)^-1, for Wishart matrices with `more` and N - 1 - `more` degrees."""
+    if fewer + more >= count:
+        return np.nan
+    rng, draws = np.random.default_rng(0), max(2, 4000 // fewer**2)
+
+    def wishart(degrees: int) -> np.ndarray:
+        root = np.tril(rng.standard_normal((draws, fewer, fewer)), -1)
+        root[:, range(fewer), range(fewer)] = np.sqrt(
+            rng.chisquare(degrees - np.arange(fewer), (draws, fewer))
+        )
+        return root
+
+    inside, outside = wishart(more), wishart(count - 1 - more)
+    whole = np.linalg.cholesky(inside @ inside.mT + outside @ outside.mT)
+    return float(singular_values(np.linalg.solve(whole, inside)).mean())

@@ -1,0 +1,1 @@
+"""Loading models, finding their layers, and reducing what flows through them."""

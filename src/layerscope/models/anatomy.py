@@ -1,0 +1,95 @@
+"""Finding a model's blocks and embeddings from its library's interfaces and its own structure."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+CLASS_TOKENS = ("cls_token", "class_token", "class_embedding")
+
+
+def is_hugging_face(model: nn.Module) -> bool:
+    return hasattr(model, "base_model_prefix")
+
+
+def is_causal(config: Any) -> bool:
+    import transformers
+
+    kind = type(config)
+    if getattr(config, "is_encoder_decoder", False):
+        return False
+    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:  # BERT and its kin can be either
+        return bool(getattr(config, "is_decoder", False))
+    remote = getattr(config, "auto_map", None) or {}
+    return kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside `torch.compile` and the data-parallel wrappers."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
+
+
+def backbone(model: Any, text: bool) -> Any:
+    """The part that holds the layers. Calling it computes no logits of a language model."""
+    if not is_hugging_face(model):
+        return model
+    if getattr(model.config, "is_encoder_decoder", False):
+        return model.get_encoder()
+    return getattr(model.base_model, "text_model" if text else "vision_model", model.base_model)
+
+
+def find_blocks(body: Any) -> list[nn.Module]:
+    """timm lists its stages. In any other model they are the stacks of modules of one class."""
+    info = getattr(body, "feature_info", None)
+    if info is not None:
+        stages = [
+            body.get_submodule(entry["module"])
+            for entry in getattr(info, "info", info)
+            if entry["module"]
+        ]
+    else:
+        stages = [stage for stack in _stacks(body) for stage in stack]
+    return [block for stage in stages if _has_weights(stage) for block in _opened(stage)]
+
+
+def _stacks(module: Any) -> Iterator[Any]:
+    if _is_stack(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _stacks(child)
+
+
+def _is_stack(module: Any) -> bool:
+    if not isinstance(module, nn.ModuleList | nn.Sequential) or not len(module):
+        return False
+    # Hybrid models mix classes of block in one list, so a ModuleList need not be uniform.
+    uniform = isinstance(module, nn.ModuleList) or len({type(child) for child in module}) == 1
+    return uniform and all(
+        next(child.children(), None) is not None and _has_weights(child) for child in module
+    )
+
+
+def _opened(stage: Any) -> list[nn.Module]:
+    """A stage of Swin or of a convolutional net holds several blocks."""
+    for inner in (stage, getattr(stage, "blocks", None), getattr(stage, "layers", None)):
+        if _is_stack(inner):
+            return list(inner)  # type: ignore[arg-type]
+    return [stage]
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def patch_embedding(body: Any) -> nn.Module | None:
+    names = ("patch_embed", "patch_embeddings", "patch_embedding", "conv_proj")
+    return next(
+        (module for path, module in body.named_modules() if path.rpartition(".")[2] in names), None
+    )
+
+
+def has_class_token(body: nn.Module) -> bool:
+    return any(name.endswith(CLASS_TOKENS) for name, _ in body.named_parameters())

@@ -1,0 +1,148 @@
+"""A model's loss on the probe set. The head behind it is never a random one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from layerscope.data.samples import Samples
+from layerscope.errors import InputError
+from layerscope.models.batches import Batch
+from layerscope.models.collecting import collect
+from layerscope.models.network import Layer, Network, first_tensor
+from layerscope.models.pooling import pool
+from layerscope.models.subject import Subject
+
+Scores = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Objective:
+    score: Callable[[Batch, Samples], Scores]
+    """Each sample's loss and accuracy, for a batch of these samples."""
+    note: str
+
+
+def objective(subject: Subject) -> Objective:
+    network = subject.network
+    if (
+        network.causal
+        and subject.loaded.has_head
+        and network.model.get_output_embeddings() is not None
+    ):
+        return Objective(lambda batch, _: next_token(network, batch), "next-token loss")
+    labels = set(subject.samples.labels or ())
+    classes = head_classes(subject)
+    if subject.spec.classes and not (subject.loaded.has_head and labels <= set(classes)):
+        raise InputError(
+            "`model.classes` needs a checkpoint with a head, and must hold every label of the data."
+        )
+    if subject.loaded.has_head and labels and labels <= set(classes):
+        logits, note = (
+            lambda batch: first_tensor(network.call(batch, network.model)),
+            "loss of the model's own head",
+        )
+    else:
+        logits, classes, note = fitted_head(subject)
+    number = {name: i for i, name in enumerate(classes)}
+
+    def score(batch: Batch, samples: Samples) -> Scores:
+        assert samples.labels is not None
+        output = logits(batch).float()
+        if output.shape[1] != len(classes):
+            raise InputError(
+                f"the head has {output.shape[1]} outputs, but `model.classes` names {len(classes)}."
+            )
+        targets = torch.tensor(
+            [number[samples.labels[i]] for i in batch.index], device=output.device
+        )
+        return F.cross_entropy(output, targets, reduction="none"), (
+            output.argmax(1) == targets
+        ).float()
+
+    return Objective(score, note)
+
+
+def head_classes(subject: Subject) -> list[str]:
+    """What the outputs of the model's own head stand for, as far as that is known."""
+    model = subject.loaded.module
+    if subject.checkpoint.trained_here:
+        return list(subject.samples.facts["classes"])
+    if subject.spec.classes:
+        return subject.spec.classes
+    if subject.spec.hf:
+        names = model.config.id2label if "Classification" in type(model).__name__ else {}
+        return [str(names[i]) for i in sorted(names)]
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    subset = infer_imagenet_subset(model) if subject.checkpoint.path is None else None
+    return list(ImageNetInfo(subset).label_names()) if subset else []
+
+
+def fitted_head(subject: Subject) -> tuple[Callable[[Batch], torch.Tensor], list[str], str]:
+    """Logistic regression on the last layer, fitted to samples outside the probe set."""
+    from sklearn.linear_model import LogisticRegression
+
+    spare, last = subject.spare(), subject.network.layers[-1]
+    if not subject.samples.labels or set(subject.samples.labels) - set(spare.labels or ()):
+        raise InputError(
+            "this model has no head for these labels, so one must be fitted outside the probe set, "
+            "but some label has no samples there. Lower `samples`, or give `model.classes`."
+        )
+    network = replace(subject.network, layers=[last])
+    pooling = "cls" if network.has_class_token else "last" if network.causal else "mean"
+    features = collect(network, subject.reading.batches(spare), [pooling], len(spare)).pooled[
+        pooling
+    ][last.name]
+    mean, spread = features.mean(0), features.std(0).mean()
+    fit = LogisticRegression(C=0.1, max_iter=1000).fit((features - mean) / spread, spare.labels)
+    weight, bias, centre = (
+        torch.tensor(a, dtype=torch.float32, device=subject.device)
+        for a in (fit.coef_ / spread, fit.intercept_, mean)
+    )
+
+    def logits(batch: Batch) -> torch.Tensor:
+        pooled: list[torch.Tensor] = []
+
+        def keep(layer: Layer, tokens: torch.Tensor) -> None:
+            pooled.append(pool(pooling, layer, tokens, batch))
+
+        with network.watching(keep):
+            network.call(batch)
+        scores = F.linear(pooled[0] - centre, weight, bias)
+        return F.pad(scores, (1, 0)) if len(bias) == 1 else scores  # two classes share one score
+
+    return (
+        logits,
+        [str(name) for name in fit.classes_],
+        f"loss of a linear head fitted on {len(spare)} other samples",
+    )
+
+
+@contextmanager
+def logits_only_at(model: Any, rows: torch.Tensor, positions: torch.Tensor) -> Iterator[None]:
+    """Have a language model's head see these tokens alone, so that its logits are 1 x tokens x V."""
+    with model.get_output_embeddings().register_forward_pre_hook(
+        lambda _, args: args[0][rows, positions][None]
+    ):
+        yield
+
+
+def next_token(network: Network, batch: Batch) -> Scores:
+    assert isinstance(batch.inputs, dict) and batch.mask is not None
+    rows, positions = batch.mask[:, 1:].nonzero(as_tuple=True)
+    with logits_only_at(network.model, rows, positions):
+        logits = network.call(batch, network.model).logits[0].float()
+    targets, counts = (
+        batch.inputs["input_ids"][rows, positions + 1],
+        batch.mask[:, 1:].sum(1).clamp(min=1),
+    )
+    loss, right = (
+        F.cross_entropy(logits, targets, reduction="none"),
+        (logits.argmax(1) == targets).float(),
+    )
+    zeros = logits.new_zeros(batch.size)
+    return zeros.index_add(0, rows, loss) / counts, zeros.index_add(0, rows, right) / counts

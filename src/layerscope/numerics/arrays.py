@@ -1,0 +1,108 @@
+"""Checking, centring and moving arrays."""
+
+import math
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from layerscope.errors import InputError, Undefined
+
+Array: TypeAlias = Any  # a NumPy array, or a torch tensor on a GPU
+OUTSIZED = 10.0
+
+
+def namespace(x: Array) -> Any:
+    return np if isinstance(x, np.ndarray | np.generic) else sys.modules["torch"]
+
+
+def host(x: Array) -> np.ndarray:
+    return np.asarray(x) if namespace(x) is np else x.cpu().numpy()
+
+
+def beside(like: Array, x: Array) -> Array:
+    """`x` on the device of `like`."""
+    return namespace(like).asarray(x, device=like.device)
+
+
+def double(x: Array) -> Array:
+    xp = namespace(x)
+    return xp.asarray(x, dtype=xp.float64)
+
+
+def as_real(x: Any, name: str) -> Array:
+    """A user's array as finite float32 or float64 values, without loss."""
+    if hasattr(x, "detach"):
+        x = x.detach()
+        x = x.float() if x.is_floating_point() and x.element_size() < 4 else x
+        x = x if x.is_cuda else x.cpu().numpy()
+    else:
+        x = np.asarray(x)
+    xp = namespace(x)
+    if xp is np and x.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, not {x.dtype}.")
+    if x.dtype not in (xp.float32, xp.float64):
+        x = xp.asarray(x, dtype=xp.float32 if x.dtype == xp.float16 else xp.float64)
+    if 0 in x.shape:
+        raise InputError(f"{name} is empty: its shape is {tuple(x.shape)}.")
+    if not (math.isfinite(x.max()) and math.isfinite(x.min())):
+        raise InputError(f"{name} holds NaN or infinity.")
+    return x
+
+
+def as_matrix(x: Any, name: str) -> Array:
+    x = as_real(x, name)
+    if x.ndim != 2:
+        raise InputError(f"{name} must be samples x features, but its shape is {tuple(x.shape)}.")
+    return x
+
+
+def require_samples(count: int, least: int, what: str) -> None:
+    if count < least:
+        raise Undefined(f"{what} needs at least {least} samples, and has {count}")
+
+
+def magnitude(x: Array) -> float:
+    """The power of two just above the largest entry. Dividing by it rounds nothing."""
+    largest = max(float(x.max()), -float(x.min()))
+    if largest == 0:
+        raise Undefined("the layer is the same for every sample")
+    return math.ldexp(1, math.frexp(largest)[1])
+
+
+def centred(x: Array, dtype: str = "float64") -> Array:
+    """A copy with column means of zero and entries of order one, narrowed only at the end."""
+    xp = namespace(x)
+    # Subtracting a row leaves exact zeros in a constant layer, which a rounded mean would not.
+    y = x - (double(x[0]) if dtype == "float64" else x[0])
+    y /= magnitude(y)
+    y -= xp.asarray(y.mean(axis=0, dtype=xp.float64), dtype=y.dtype)
+    return xp.asarray(y, dtype=getattr(xp, dtype))
+
+
+def uncentred(x: Array) -> Array:
+    """A float64 copy with entries of order one."""
+    return double(x) / magnitude(x)
+
+
+def standardized(x: Array) -> Array:
+    """Z-scores of the columns that vary."""
+    y = centred(x)
+    spread = (y * y).mean(axis=0) ** 0.5
+    return y[:, spread > 0] / spread[spread > 0]
+
+
+def row_dots(x: Array, y: Array) -> Array:
+    return namespace(x).einsum("...d,...d->...", x, y)
+
+
+def shuffled_features(x: Array) -> Array:
+    """Each column in its own random order: the same values, with no structure between them."""
+    columns = np.random.default_rng(0).permuted(np.ascontiguousarray(host(x).T), axis=1)
+    return beside(x, np.ascontiguousarray(columns.T))
+
+
+def outsized(x: Array) -> np.ndarray:
+    """Which rows are more than ten times as long as the median row."""
+    lengths = np.linalg.norm(host(x).astype(np.float64), axis=-1)
+    return lengths > OUTSIZED * (np.median(lengths) or np.inf)

@@ -1,0 +1,114 @@
+"""Exact nearest neighbours.
+
+Float32 matrix products give lower bounds on the squared distances, which pick candidates. The
+candidates are measured by subtraction. Where the bounds leave a doubt, every point that they
+cannot rule out is measured too.
+"""
+
+import math
+
+import numpy as np
+
+from layerscope.numerics.arrays import (
+    Array,
+    beside,
+    centred,
+    double,
+    host,
+    magnitude,
+    namespace,
+    require_samples,
+    row_dots,
+)
+
+TILE = 2048
+GPU_TILE = 16384
+GATHER = 2**16
+
+
+def distinct_rows(x: Array) -> Array:
+    """The first of each set of equal rows, in their order."""
+    plain = np.ascontiguousarray(host(x) + 0.0)  # adding zero turns -0.0 into 0.0
+    if len(np.unique(plain.view(np.uint32).sum(axis=1, dtype=np.uint64))) == len(x):
+        return x
+    _, first = np.unique(plain.view(f"V{plain[0].nbytes}").ravel(), return_index=True)
+    return x[beside(x, np.sort(first))]
+
+
+def nearest(x: Array, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Distances (in an arbitrary unit) and indices of each row's k nearest others: N x k each."""
+    require_samples(len(x), k + 1, f"finding {k} neighbours")
+    y = centred(x, "float32")
+    # Half squared distances are |a|^2 / 2 + |b|^2 / 2 - a.b; shrinking the norms covers rounding.
+    norms = row_dots(y, y) * (0.5 - 1.2e-7 * (4 + math.sqrt(y.shape[1])))
+    bounds, index = _candidates(y, norms, min(k + 1, len(x) - 1))
+    unit = magnitude(x - x[0])
+    halves = _half_squares(x, np.arange(len(x)).repeat(k), index[:, :k].ravel(), unit).reshape(
+        -1, k
+    )
+    reach = halves.max(axis=1)
+    doubtful = np.flatnonzero(bounds[:, k] < reach) if k < len(x) - 1 else np.arange(0)
+    index = index[:, :k]
+    for start in range(0, len(doubtful), 256):
+        rows = doubtful[start : start + 256]
+        picked = beside(x, rows)
+        lower = host(_bounds(y[picked], y, norms[picked], norms))
+        for row, within in zip(rows, lower <= reach[rows, None], strict=True):
+            within[index[row]], within[row] = True, False
+            others = np.flatnonzero(within)
+            exact = _half_squares(x, np.full(len(others), row), others, unit)
+            best = np.argsort(exact, kind="stable")[:k]
+            halves[row], index[row] = exact[best], others[best]
+    order = np.argsort(halves, axis=1, kind="stable")
+    return np.sqrt(np.take_along_axis(halves, order, 1)), np.take_along_axis(index, order, 1)
+
+
+def _bounds(a: Array, b: Array, norms_a: Array, norms_b: Array) -> Array:
+    tile = a @ b.T
+    namespace(a).subtract(norms_b, tile, out=tile)
+    tile += norms_a[:, None]
+    return tile
+
+
+def _candidates(y: Array, norms: Array, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's k least bounds. A tile of the symmetric matrix serves its rows and its columns."""
+    xp, count = namespace(y), len(y)
+    size = TILE if xp is np else GPU_TILE
+    bounds, index = np.full((count, k), np.inf, np.float32), np.zeros((count, k), np.int64)
+
+    def offer(tile: Array, rows: np.ndarray, first_column: int) -> None:
+        every, found, where = xp.arange(len(tile), device=y.device), [], []
+        for _ in range(k):  # for a few neighbours, repeated minima beat a partition
+            least = tile.argmin(axis=1)
+            found.append(host(tile[every, least]))
+            where.append(host(least) + first_column)
+            tile[every, least] = math.inf
+        merged = np.column_stack([bounds[rows], *found])
+        best = np.argsort(merged, axis=1, kind="stable")[:, :k]
+        index[rows] = np.take_along_axis(np.column_stack([index[rows], *where]), best, 1)
+        bounds[rows] = np.take_along_axis(merged, best, 1)
+
+    for i in range(0, count, size):
+        for j in range(i, -1, -size):
+            a, b = slice(i, i + size), slice(j, j + size)
+            tile = _bounds(y[a], y[b], norms[a], norms[b])
+            if i == j:
+                tile.reshape(-1)[:: len(tile) + 1] = math.inf
+                offer(tile, np.arange(count)[a], j)
+                continue
+            for side, start, other in ((tile, i, j), (tile.T, j, i)):
+                least = host(xp.amin(side, axis=1))
+                closer = np.flatnonzero(least < bounds[start : start + size, -1])
+                if len(closer):
+                    offer(side[beside(y, closer)], start + closer, other)
+    return bounds, index
+
+
+def _half_squares(x: Array, a: np.ndarray, b: np.ndarray, unit: float) -> np.ndarray:
+    step = max(1, GATHER // x.shape[1]) if namespace(x) is np else GPU_TILE
+    a, b, parts = beside(x, a), beside(x, b), []
+    for start in range(0, len(a), step):
+        gaps = double(x[a[start : start + step]] - x[b[start : start + step]])
+        gaps /= unit
+        parts.append(host(row_dots(gaps, gaps)) / 2)
+    return np.concatenate(parts)

@@ -1,0 +1,41 @@
+"""What PCA and t-SNE panels share: which layers and samples they show, and their rows."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from layerscope.layers import blocks, evenly, select
+from layerscope.measuring import Row, View, per_layer, row
+from layerscope.numerics.arrays import Array, beside, centred, outsized
+from layerscope.numerics.intervals import Estimate
+
+
+def project(
+    view: View,
+    statistic: str,
+    layers: list[str] | None,
+    max_samples: int,
+    embed: Callable[[Array], np.ndarray],
+) -> Iterator[Row]:
+    """One row per sample: `value` is its first coordinate and `y` its second."""
+    names = select(layers, view.layers) if layers else evenly(blocks(view.layers), 3)
+
+    def rows(x: Array) -> Iterator[Row]:
+        x = x[:max_samples]
+        kept = np.flatnonzero(~outsized(x))
+        points = dict(
+            zip(kept.tolist(), embed(centred(x[beside(x, kept)])).round(4).tolist(), strict=True)
+        )
+        for i in range(len(x)):
+            first, second = points.get(i, (math.nan, math.nan))
+            found = Estimate(first, note="" if i in points else "outsized, and left out")
+            yield row(
+                statistic,
+                found,
+                y=second,
+                sample_id=view.ids[i],
+                label=view.labels[i] if view.labels else "",
+            )
+
+    return per_layer({name: view.layers[name] for name in names}, [statistic], rows)

@@ -1,0 +1,85 @@
+"""The leading subspace of a layer, as SVCCA and PWCCA use it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerscope.measuring import Pairs
+from layerscope.numerics.arrays import Array, beside, centred, host, require_samples, row_dots
+from layerscope.numerics.intervals import split_half_margin
+from layerscope.numerics.principal import principal
+
+Compare = Callable[[list["Subspace"]], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Subspace:
+    basis: Array
+    """N x k, with orthonormal columns."""
+    scores: Array = None
+    """The samples on some more components than k, so that a part of them can choose its own."""
+    energy: np.ndarray | None = None
+    """Each sample's squared length in the whole layer."""
+    features: Array = None
+    """basis^T X: k x D."""
+
+
+@dataclass(frozen=True)
+class Truncation:
+    variance: float
+    max_components: int | None
+    intervals: bool = False
+    keep_features: bool = False
+
+    def subspace(self, x: Array) -> Subspace:
+        require_samples(len(x), 3, "canonical correlation")
+        y = centred(x)
+        whole = principal(y)
+        size = whole.holding(self.variance, self.max_components)
+        basis = whole.whitened(size)
+        features = basis.T @ y if self.keep_features else None
+        if not self.intervals:
+            return Subspace(basis, features=features)
+        return Subspace(basis, whole.scores(size + size // 2 + 4), host(row_dots(y, y)), features)
+
+    def pairs(
+        self, spaces: list[Subspace], compare: Compare, chance: Callable[[], np.ndarray]
+    ) -> Pairs:
+        """Compare the subspaces, leaving out pairs that must overlap for want of samples."""
+        count, sizes = len(spaces[0].basis), np.array([space.basis.shape[1] for space in spaces])
+        needed = sizes[:, None] + sizes + 1
+        value = np.where(needed <= count, compare(spaces), np.nan)
+        notes = {
+            (a, b): f"{sizes[a]} and {sizes[b]} directions overlap by construction: use at least "
+            f"{needed[a, b]} samples, or at most {(count - 1) // 2} directions"
+            for a, b in np.argwhere(needed > count)
+        }
+        if not self.intervals:
+            return Pairs(value, notes=notes)
+        halves = 2 * needed <= count
+        for a, b in np.argwhere(~halves):
+            notes.setdefault((a, b), f"an interval needs at least {2 * needed[a, b]} samples")
+        margin = np.full(value.shape, np.nan)
+        if halves.any():
+            margin[halves] = split_half_margin(
+                lambda rows: compare([self._part(space, rows) for space in spaces]), count
+            )[halves]
+        level = np.where(needed <= count, chance(), np.nan)
+        # Above chance, part of the error comes from which directions make the cut, and that part
+        # falls more slowly than 1 / N. Simulation puts the variance there near N^-1/2.
+        signal = (1 - (level / value.clip(1e-9)) ** 2).clip(0)
+        return Pairs(value, margin * 2 ** (signal / 4), level, notes)
+
+    def _part(self, space: Subspace, rows: np.ndarray) -> Subspace:
+        assert space.energy is not None
+        picked = beside(space.scores, rows)
+        scores = space.scores[picked]
+        mean = scores.mean(axis=0)
+        part = principal(scores - mean)
+        if not len(part.energies):  # these samples are all alike
+            return Subspace(space.basis[picked] * 0, features=space.features)
+        total = space.energy[rows].sum() - len(rows) * float(mean @ mean)
+        basis = part.whitened(part.holding(self.variance, self.max_components, total))
+        features = basis.T @ space.basis[picked] @ space.features if self.keep_features else None
+        return Subspace(basis, features=features)

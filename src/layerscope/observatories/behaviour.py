@@ -1,0 +1,110 @@
+"""The model's accuracy on held-out queries, against the number of examples in its prompt.
+
+Its answer is the label whose tokens, all of them, it finds most probable. What the queries share
+is computed once, and logits are computed only where a label's token is predicted.
+"""
+
+import copy
+from collections.abc import Iterator
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+import torch
+
+from layerscope.data.tasks import Example, Task, controls, grouped, with_shots
+from layerscope.data.tokenising import Reader
+from layerscope.errors import InputError
+from layerscope.measuring import Row, row
+from layerscope.models.loading import text_reader
+from layerscope.models.objective import logits_only_at
+from layerscope.models.subject import Subject
+from layerscope.numerics.intervals import proportion
+
+CACHED_TOKENS = 8192
+"""Per batch, since each query gets its own copy of the prefix's keys and values."""
+
+
+@torch.no_grad()
+def observe(subject: Subject, shots: list[int] | None) -> Iterator[Row]:
+    stored, model = subject.samples.facts["task"], subject.loaded.module
+    if not subject.loaded.has_head:
+        raise InputError(
+            "`behaviour` needs a language model's trained output layer, and this has none."
+        )
+    task = Task(
+        **stored
+        | {name: [tuple(pair) for pair in stored[name]] for name in ("examples", "queries")}
+    )
+    reader, most = text_reader(subject.spec, model), max(map(len, grouped(task.examples).values()))
+    counts = sorted(
+        {
+            min(count, most)
+            for count in shots or (0, most, *(2**i for i in range(most.bit_length())))
+        }
+    )
+    prompts = [("", with_shots(task, count).examples) for count in counts]
+    prompts += [
+        (name, controls(task)[name].shown) for name in ("shuffled_order", "shuffled_labels")
+    ]
+    truth = np.array([task.labels.index(label) for _, label in task.queries])
+    for control, examples in prompts:
+        answers = log_probabilities(model, reader, task, examples).argmax(axis=1)
+        # Answers that ignore the query agree with the truth this often, whatever their bias.
+        chance, right = (answers[:, None] == truth).mean(), int((answers == truth).sum())
+        found = proportion(right / len(truth), len(truth), chance, f"{right} of {len(truth)}")
+        yield row("accuracy", found, shots=len(examples), control=control)
+
+
+def candidates(reader: Reader, task: Task, examples: list[Example]) -> list[list[list[int]]]:
+    """The tokens of the whole prompt, for each query and each label."""
+    context, labels = task.context(examples)[0], task.labels
+    # If one label begins another, the shorter would always win unless the answer is closed.
+    nested = any(a != b and b.startswith(a) for a in labels for b in labels)
+    closing = task.template.split("{label}", 1)[1] + task.separator
+    end = (closing.rstrip(" ") or closing) if nested else ""
+    texts = [
+        [context + task.question(given) + label + end for label in labels]
+        for given, _ in task.queries
+    ]
+    return [reader.tokenizer(each, verbose=False)["input_ids"] for each in texts]
+
+
+def log_probabilities(
+    model: Any, reader: Reader, task: Task, examples: list[Example]
+) -> np.ndarray:
+    """Of each label's tokens, from the first in which the labels differ: queries x labels."""
+    tokens, device = candidates(reader, task, examples), model.device
+    reader.require_fit(max(len(each) for query in tokens for each in query))
+    starts = [max(len(commonprefix(query)), 1) for query in tokens]  # type: ignore[arg-type]
+    shared = min(len(commonprefix([query[0] for query in tokens])), min(starts) - 1)  # type: ignore[arg-type]
+    prefix = torch.tensor([tokens[0][0][:shared]], device=device)
+    cache = model.base_model(prefix, use_cache=True).past_key_values if shared else None
+
+    # Labels of one token share their input, so a query is then a single short sequence.
+    needs: dict[tuple[int, ...], list[tuple[int, int, int, int]]] = {}
+    for q, (query, start) in enumerate(zip(tokens, starts, strict=True)):
+        for label, ids in enumerate(query):
+            wanted = [(q, label, i - 1 - shared, ids[i]) for i in range(start, len(ids))]
+            needs.setdefault(tuple(ids[shared:-1]), []).extend(wanted)
+    scores, inputs = (
+        np.zeros((len(tokens), len(task.labels))),
+        [each for each in needs if needs[each]],
+    )
+    size = max(CACHED_TOKENS // len(tokens[0][0]), 1)
+    for batch in (inputs[i : i + size] for i in range(0, len(inputs), size)):
+        rows, queries, labels, positions, targets = np.array(
+            [(r, *need) for r, each in enumerate(batch) for need in needs[each]]
+        ).T
+        places, place = np.unique([rows, positions], axis=1, return_inverse=True)
+        ids = torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor(each) for each in batch], batch_first=True
+        )
+        if past := copy.deepcopy(cache):
+            past.batch_repeat_interleave(len(batch))
+        with logits_only_at(model, *torch.tensor(places, device=device)):
+            logits = model(ids.to(device), past_key_values=past).logits[0]
+        np.add.at(
+            scores, (queries, labels), logits.float().log_softmax(1)[place, targets].cpu().numpy()
+        )
+    return scores

@@ -1,0 +1,190 @@
+"""The loss around a checkpoint (TGO-II, section 7.4), on the probe set, in evaluation mode.
+
+gradient_norm       of the mean gradient: for each block, and with no layer for the whole
+gradient_alignment  the mean cosine between the gradients of two batches
+noise_scale         tr(covariance of a sample's gradient) / |gradient|^2 (McCandlish et al., 2018)
+hessian_eigenvalue  the largest, by `rank`; the interval is the spread over batches along it
+hessian_trace       by Hutchinson's estimator
+hessian_density     Lanczos nodes, each with its `weight`
+path_loss           on the straight line from the checkpoint before (`x` = 0) to this (1)
+slice_loss          on a plane of two random, filter-normalised directions (Li et al., 2018)
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import product
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from tqdm import tqdm
+
+from layerscope.data.samples import Samples
+from layerscope.errors import InputError
+from layerscope.measuring import Row, row
+from layerscope.models.objective import objective
+from layerscope.models.subject import LONGEST_TEXT, Subject
+from layerscope.numerics import curvature
+from layerscope.numerics.intervals import Estimate, mean_of
+
+TOKENS_PER_BATCH = 1024
+"""A second derivative holds several times the memory of a forward pass."""
+SLICE_RADIUS = 0.5
+
+
+class Surface:
+    """The mean loss of some samples, as a function of the model's parameters."""
+
+    def __init__(self, subject: Subject, samples: int, batches: int) -> None:
+        size = min(samples, len(subject.samples)) // batches
+        if not size:
+            raise InputError(f"optimization: {batches} batches need at least as many samples.")
+        self.subject, self.goal = subject, objective(subject)
+        self.parts = [
+            subject.samples[i * size : (i + 1) * size].cut(LONGEST_TEXT) for i in range(batches)
+        ]
+        self.parameters = list(subject.loaded.module.requires_grad_().parameters())
+        self.sizes = [parameter.numel() for parameter in self.parameters]
+        self.bar = tqdm(desc="optimization", unit=" passes", delay=10, mininterval=2)
+
+    def _losses(self, parts: list[Samples]) -> Iterator[torch.Tensor]:
+        self.bar.update(len(parts))
+        budget = TOKENS_PER_BATCH * (8 if self.parameters[0].is_cuda else 1)
+        for part in parts:
+            for batch in self.subject.reading.batches(part, budget):
+                yield self.goal.score(batch, part)[0].sum() / sum(map(len, parts))
+
+    def _derivative(self, value: torch.Tensor, **options: bool) -> torch.Tensor:
+        return flat(torch.autograd.grad(value, self.parameters, materialize_grads=True, **options))  # type: ignore[arg-type]
+
+    def gradient(self, part: Samples) -> torch.Tensor:
+        return sum(self._derivative(loss) for loss in self._losses([part]))  # type: ignore[return-value]
+
+    def hessian_times(self, vector: np.ndarray, parts: list[Samples] | None = None) -> np.ndarray:
+        direction = torch.tensor(vector.ravel(), device=self.subject.device)
+        total = torch.zeros_like(direction)
+        with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
+            for loss in self._losses(parts or self.parts):
+                total += self._derivative(
+                    (self._derivative(loss, create_graph=True) * direction).sum()
+                )
+        return total.cpu().numpy()
+
+    @torch.no_grad()
+    def loss_at(self, point: torch.Tensor) -> float:
+        home = [parameter.data for parameter in self.parameters]
+        try:
+            for parameter, values in zip(self.parameters, point.split(self.sizes), strict=True):
+                parameter.data = values.view_as(parameter).to(parameter.dtype)
+            return float(sum(self._losses(self.parts)))
+        finally:
+            for parameter, values in zip(self.parameters, home, strict=True):
+                parameter.data = values
+
+
+def flat(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors]).float()
+
+
+def observe(
+    subject: Subject,
+    samples: int,
+    batches: int,
+    eigenvalues: int,
+    probes: int,
+    steps: int,
+    grid: int,
+) -> Iterator[Row]:
+    surface = Surface(subject, samples, batches)
+    for each in (
+        *gradients(surface),
+        *hessian(surface, eigenvalues, probes, steps),
+        *landscape(surface, grid),
+    ):
+        yield each | {"note": each["note"] or surface.goal.note}
+
+
+def gradients(surface: Surface) -> Iterator[Row]:
+    count, size = len(surface.parts), len(surface.parts[0])
+    total = directions = torch.zeros(sum(surface.sizes), device=surface.subject.device)
+    small = 0.0
+    for part in surface.parts:
+        gradient = surface.gradient(part)
+        square = float(gradient.square().sum())
+        total, directions, small = (
+            total + gradient / count,
+            directions + gradient / square**0.5,
+            small + square / count,
+        )
+    squares = {
+        id(p): float(g.square().sum())
+        for p, g in zip(surface.parameters, total.split(surface.sizes), strict=True)
+    }
+    for block in surface.subject.network.blocks:
+        yield row(
+            "gradient_norm",
+            sum(squares[id(p)] for p in block.module.parameters()) ** 0.5,
+            layer=block.name,
+        )
+    large = sum(squares.values())
+    yield row("gradient_norm", large**0.5)
+    yield row(
+        "gradient_alignment",
+        Estimate((float(directions.square().sum()) - count) / (count * (count - 1)), chance=0.0),
+    )
+    signal, noise = (
+        (count * large - small) / (count - 1),
+        (small - large) * size * count / (count - 1),
+    )
+    yield row(
+        "noise_scale",
+        noise / signal
+        if signal > 0
+        else Estimate(math.nan, note="the gradient is lost in its noise; use more samples"),
+    )
+
+
+def hessian(surface: Surface, eigenvalues: int, probes: int, steps: int) -> Iterator[Row]:
+    size, rng = sum(surface.sizes), np.random.default_rng(0)
+    _, vectors = curvature.largest(surface.hessian_times, size, eigenvalues)
+    for rank, vector in enumerate(np.ascontiguousarray(vectors.T), 1):
+        along = [
+            np.sum(vector * surface.hessian_times(vector, [part]), dtype=np.float64)
+            for part in surface.parts
+        ]
+        yield row("hessian_eigenvalue", mean_of(np.array(along)), rank=rank)
+    rules = [curvature.quadrature(surface.hessian_times, size, steps, rng) for _ in range(probes)]
+    yield row(
+        "hessian_trace", mean_of(np.array([size * nodes @ weights for nodes, weights in rules]))
+    )
+    for nodes, weights in rules:
+        yield from (
+            row("hessian_density", node, weight=weight / probes)
+            for node, weight in zip(nodes, weights, strict=True)
+        )
+
+
+def landscape(surface: Surface, grid: int) -> Iterator[Row]:
+    parameters = [parameter.detach() for parameter in surface.parameters]
+    here, previous = flat(parameters), surface.subject.previous()
+    if previous and len(
+        there := flat(p.detach() for p in previous.loaded.module.parameters())
+    ) == len(here):
+        for x in np.linspace(0, 1, grid):
+            yield row(
+                "path_loss",
+                surface.loss_at(there.lerp(here, x)),
+                x=x,
+                checkpoint_b=previous.checkpoint.number,
+            )
+    generator = torch.Generator().manual_seed(0)
+
+    def direction(weight: torch.Tensor) -> torch.Tensor:
+        if weight.ndim < 2:
+            return torch.zeros_like(weight)
+        noise = torch.randn(weight.shape, generator=generator).to(weight.device).flatten(1)
+        return noise * weight.flatten(1).norm(dim=1, keepdim=True) / noise.norm(dim=1, keepdim=True)
+
+    first, second = (flat(map(direction, parameters)) for _ in range(2))
+    for x, y in product(np.linspace(-SLICE_RADIUS, SLICE_RADIUS, grid).tolist(), repeat=2):
+        yield row("slice_loss", surface.loss_at(here + x * first + y * second), x=x, y=y)

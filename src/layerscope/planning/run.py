@@ -1,0 +1,225 @@
+"""One run's files, and the arguments of each of its jobs.
+
+A job's arguments are everything that it depends on, its code's fingerprint included. Snakemake
+holds them as one parameter and reruns the job when they change.
+"""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from layerscope import series
+from layerscope.config.catalog import FIGURES, METRICS
+from layerscope.config.schema import Run
+from layerscope.files import digest, stamp
+from layerscope.planning.code import fingerprint
+from layerscope.planning.inputs import contents, data_digest, model_digest
+from layerscope.series import Checkpoint
+
+RESULTS = Path("results")
+Job = dict[str, Any]
+
+
+def stage(name: str, *modules: str) -> str:
+    return fingerprint(f"layerscope.stages.{name}", *modules)
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    name: str
+    run: Run
+
+    @property
+    def folder(self) -> Path:
+        return RESULTS / self.name
+
+    @property
+    def seeds(self) -> list[int]:
+        return self.run.train.seeds if self.run.train else [0]
+
+    @cached_property
+    def data_key(self) -> str | None:
+        return self.run.data and data_digest(self.run.data, self.folder / "cache/digests.json")
+
+    @cached_property
+    def model_key(self) -> str | None:
+        return self.run.model and model_digest(self.run.model)
+
+    @cached_property
+    def probe_key(self) -> str:
+        drawn = self.run.samples, self.run.probe_seed, bool(self.run.train)
+        return digest(self.data_key, self.model_key, drawn, fingerprint("layerscope.stages.probe"))
+
+    @cached_property
+    def training_key(self) -> str:
+        """Names the folder of checkpoints. The code is no part of it, so an upgrade keeps them."""
+        assert self.run.model and self.run.train
+        model = self.run.model.model_dump(
+            exclude_defaults=True, include={"timm", "args", "pretrained", "mean", "std", "crop"}
+        )
+        recipe = self.run.train.model_dump(exclude_defaults=True, exclude={"seeds", "compile"})
+        return digest(model, recipe, self.data_key)[:10]
+
+    @property
+    def training_folder(self) -> Path:
+        return self.folder / "checkpoints" / self.training_key
+
+    @cached_property
+    def brought(self) -> tuple[list[Checkpoint], list[str]]:
+        """The user's own checkpoints or activation files, and the matches that were left out."""
+        model = self.run.model
+        revisions = model and model.revisions
+        patterns = model.checkpoints if model else self.run.activations
+        if not (revisions or patterns):
+            return [Checkpoint()], []
+        names = revisions or series.expand(patterns or [])
+        listed = bool(revisions) or (isinstance(patterns, list) and len(patterns) == len(names))
+        numbers, unit = series.number(names, in_order=listed)
+        unit = self.run.unit or unit or "step"
+
+        def checkpoint(name: str) -> Checkpoint:
+            where = numbers.get(name), unit if numbers else None
+            if revisions:
+                return Checkpoint(*where, revision=name)
+            return Checkpoint(*where, path=name, stamp=digest(stamp(Path(name))))
+
+        kept = list(numbers or names)
+        return [checkpoint(name) for name in kept], [name for name in names if name not in kept]
+
+    def checkpoints(self, seed: int) -> list[Checkpoint]:
+        if not self.run.train:
+            return self.brought[0]
+        folder = self.training_folder / f"seed_{seed}"
+        return [
+            Checkpoint(epoch, "epoch", str(folder / f"epoch_{epoch:03d}.safetensors"))
+            for epoch in range(self.run.train.epochs + 1)
+        ]
+
+    def chosen(self, metric: str) -> list[int | None]:
+        numbers = [checkpoint.number for checkpoint in self.checkpoints(0)]
+        return series.choose(numbers, getattr(self.run, metric).checkpoints, metric)
+
+    # Files
+
+    @property
+    def description(self) -> list[str]:
+        return [str(self.folder / "run.json")] if self.run.model else []
+
+    def trained(self, *seeds: int) -> list[str]:
+        if not self.run.train:
+            return []
+        return [str(self.training_folder / f"seed_{seed}.json") for seed in seeds or self.seeds]
+
+    @property
+    def extracted(self) -> list[str]:
+        parts = range(-(-len(self.checkpoints(0)) // self.run.checkpoints_per_job))
+        return [
+            f"{self.folder}/activations/seed_{s}/part_{p}.json" for s in self.seeds for p in parts
+        ]
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(dict.fromkeys(["training"] * bool(self.run.train) + self.run.chosen_metrics))
+
+    def table(self, metric: str) -> str:
+        return f"{self.folder}/metrics/{metric}.csv"
+
+    @property
+    def tables(self) -> list[str]:
+        return [self.table(metric) for metric in self.metrics]
+
+    @property
+    def findings(self) -> str:
+        return f"{self.folder}/findings.csv"
+
+    @property
+    def figures(self) -> list[str]:
+        return [
+            figure.name
+            for metric in self.metrics
+            for figure in METRICS[metric].figures
+            if len(self.chosen(metric)) > 1 or not figure.series
+        ]
+
+    def figure_tables(self, figure: str) -> list[str]:
+        metric, spec = FIGURES[figure]
+        others = [name for name in spec.uses if name in self.metrics]
+        return [self.table(name) for name in (metric.name, *others)]
+
+    def spare(self, metric: str) -> list[str]:
+        """Samples outside the probe set, for a head to be fitted on, if the model may need one."""
+        needed = "loss" in METRICS[metric].checks and not self.run.train
+        return [str(self.folder / "cache/spare.json")] if needed else []
+
+    # Jobs
+
+    def _settings(self, *names: str) -> Job:
+        settings = {name: self.run.model_dump(include={name})[name] for name in names}
+        if settings.get(
+            "model"
+        ):  # a job is told its checkpoints, so a growing series changes no other
+            settings["model"] |= {"checkpoints": None, "revisions": None}
+        return settings
+
+    def stated_settings(self) -> Job:
+        """For the report: what the user chose, and every setting of training and of the metrics."""
+        stated = self.run.model_dump(exclude_defaults=True) | {"metrics": self.metrics}
+        full = self._settings("samples", "train", *self.metrics)
+        return stated | {name: value for name, value in full.items() if value}
+
+    def probe_job(self) -> Job:
+        return self._settings("model", "data", "samples", "probe_seed") | {
+            "first": asdict(self.checkpoints(0)[0]) if not self.run.train else None,
+            "key": self.probe_key,
+        }
+
+    def prepare_job(self) -> Job:
+        return self._settings("pooling", "layers", "token_moments", "train") | {
+            "probe": self.probe_job(),
+            "checks": {name: METRICS[name].checks for name in self.metrics if METRICS[name].checks},
+            "files": len(self.checkpoints(0)) * len(self.seeds),
+            "code": stage("prepare"),
+        }
+
+    def decode_job(self) -> Job:
+        return self._settings("model", "data") | {"key": digest(self.data_key, stage("decode"))}
+
+    def train_job(self, seed: int) -> Job:
+        job = self._settings("model", "train")
+        job["train"]["seeds"] = [seed]
+        return job
+
+    def extract_job(self, seed: int, part: int) -> Job:
+        size = self.run.checkpoints_per_job
+        checkpoints = [asdict(each) for each in self.checkpoints(seed)[part * size :][:size]]
+        job = self._settings("pooling", "layers") | {"checkpoints": checkpoints}
+        if self.run.model:
+            job |= self._settings("model", "token_moments", "batch_size") | {"seed": seed}
+            return job | {"key": digest(self.probe_key, stage("extract"))}
+        labels = [Path(self.run.labels).expanduser()] if self.run.labels else []
+        labelled = contents(labels, self.folder / "cache/digests.json")
+        return job | {"labels": self.run.labels, "key": digest(labelled, stage("ingest"))}
+
+    def metric_job(self, metric: str) -> Job:
+        spec = METRICS[metric]
+        job = {
+            "module": spec.module,
+            "settings": getattr(self.run, metric).model_dump(exclude={"checkpoints"}),
+        }
+        chosen = self.chosen(metric)
+        if spec.reads == "activations":
+            job |= {"numbers": chosen, "device": self.run.metrics_device}
+            return job | self._settings("intervals") | {"code": stage("measure", spec.module)}
+        steps = []
+        for seed in self.seeds:
+            every = self.checkpoints(seed)
+            wanted = [each for each in every if each.number in chosen]
+            # Each is compared with the one measured before it; the first, with its predecessor.
+            earlier = [*[None, *every][every.index(wanted[0]) :][:1], *wanted]
+            steps += [
+                (seed, asdict(now), before and asdict(before))
+                for now, before in zip(wanted, earlier, strict=False)
+            ]
+        job |= self._settings("model", "batch_size") | {"steps": steps}
+        return job | {"key": digest(self.probe_key, stage("observe", spec.module))}

@@ -1,0 +1,173 @@
+"""Taking activations from your own model, in your own program."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from operator import length_hint
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from layerscope.data.arrays import as_texts
+from layerscope.errors import InputError
+from layerscope.models.anatomy import unwrapped
+from layerscope.models.batches import Batch
+from layerscope.models.collecting import collect
+from layerscope.models.network import inspect
+from layerscope.models.pooling import choose_poolings, require_tokens_to_average
+from layerscope.models.weights import weights_hash
+from layerscope.series import Checkpoint
+from layerscope.store import Activations, write_snapshot
+
+LABEL_KEYS = ("label", "labels")
+
+
+def capture(
+    model: torch.nn.Module,
+    batches: Iterable[Any],
+    pooling: str | None = None,
+    layers: Sequence[str] | None = None,
+) -> dict[str, np.ndarray]:
+    """Each layer's activations as `{name: N x D}`, ready for `cka_matrix` and the rest.
+
+    A batch is a tensor, an `(inputs, labels)` pair, or a dict of the model's arguments. `pooling`
+    is `cls`, `mean` or `last`; by default `cls` if the model has a class token, and else `mean`.
+    """
+    with _undisturbed(model):
+        batches = [batches] if isinstance(batches, torch.Tensor | Mapping) else batches
+        stream = _placed(model, batches)
+        first = next(stream, None)
+        if first is None:
+            raise InputError("there are no batches.")
+        network = inspect(model, first, layers)
+        chosen = choose_poolings(network, False, [pooling] if pooling else None)[:1]
+        room = first.size * length_hint(batches, 1)
+        return collect(
+            network, _checked(network, chosen, chain([first], stream)), chosen, room
+        ).pooled[chosen[0]]
+
+
+class Recorder:
+    """Writes Layerscope's HDF5 files from inside a training loop. `activations:` reads them.
+
+    `batches` are read once and kept, so every record sees the same samples in the same order.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        batches: Iterable[Any],
+        folder: str | Path,
+        pooling: Sequence[str] | str | None = None,
+        layers: Sequence[str] | None = None,
+        token_moments: bool = True,
+    ) -> None:
+        self.model, self.folder, self.layers, self.token_moments = (
+            model,
+            Path(folder),
+            layers,
+            token_moments,
+        )
+        self.pooling = [pooling] if isinstance(pooling, str) else pooling
+        with _undisturbed(model):
+            self._batches = list(batches)
+        if not self._batches:
+            raise InputError("there are no batches.")
+        labels = [_split(batch)[1] for batch in self._batches]
+        per_sample = all(
+            each is not None and np.ndim(each.cpu() if torch.is_tensor(each) else each) == 1
+            for each in labels
+        )
+        self._labels = [text for each in labels for text in as_texts(each)] if per_sample else None
+
+    def record(self, *, epoch: int | None = None, step: int | None = None) -> Path:
+        """Write the model's present activations, and return the file's path."""
+        if (epoch is None) == (step is None) or (epoch or step or 0) < 0:
+            raise InputError("give either `epoch` or `step`, from 0 up.")
+        now = Checkpoint(epoch, "epoch") if step is None else Checkpoint(step, "step")
+        with _undisturbed(self.model):
+            count = sum(batch.size for batch in _placed(self.model, self._batches))
+            network = inspect(self.model, next(_placed(self.model, self._batches)), self.layers)
+            poolings = choose_poolings(network, False, self.pooling)
+            stream = _checked(network, poolings, _placed(self.model, self._batches))
+            found = collect(network, stream, poolings, count, self.token_moments, now.name)
+        weights, path = (
+            weights_hash(unwrapped(self.model).state_dict()),
+            self.folder / f"{now.name}.h5",
+        )
+        provenance = {
+            "seed": 0,
+            "checkpoint": now.number,
+            "unit": now.unit,
+            "model": type(network.model).__name__,
+            "weights_sha256": weights,
+        }
+        provenance["layers"] = {layer.name: layer.path for layer in network.layers}
+        write_snapshot(
+            path,
+            Activations(found.pooled, [str(i) for i in range(count)], self._labels, found.moments),
+            weights,
+            provenance,
+        )
+        return path
+
+
+def _split(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, tuple | list):
+        return _split(batch[0])[0], batch[1] if len(batch) > 1 else None
+    if isinstance(batch, Mapping):
+        labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
+        return {
+            k: v for k, v in batch.items() if k not in LABEL_KEYS and torch.is_tensor(v)
+        }, labels
+    return torch.as_tensor(batch), None
+
+
+def _placed(model: torch.nn.Module, batches: Iterable[Any]) -> Iterator[Batch]:
+    like, start = next(model.parameters()), 0
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
+
+    for given in batches:
+        inputs = _split(given)[0]
+        if isinstance(inputs, dict):
+            if not inputs:
+                raise InputError(
+                    "a batch holds no tensors. With a tokenizer, pass return_tensors='pt'."
+                )
+            inputs = {name: moved(value) for name, value in inputs.items()}
+        elif getattr(unwrapped(model), "main_input_name", None) == "input_ids":
+            inputs = {"input_ids": moved(inputs)}
+        else:
+            inputs = moved(inputs)
+        size = Batch(inputs, np.arange(0)).size
+        yield Batch(inputs, np.arange(start, start + size))
+        start += size
+
+
+def _checked(network: Any, poolings: list[str], batches: Iterable[Batch]) -> Iterator[Batch]:
+    for batch in batches:
+        if batch.mask is not None:
+            require_tokens_to_average(network, poolings, int(batch.mask.sum(1).min()))
+        yield batch
+
+
+@contextmanager
+def _undisturbed(model: torch.nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each module's mode and every random generator is as it was."""
+    modes = {module: module.training for module in model.modules()}
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    try:
+        with torch.random.fork_rng(devices=list(gpus)):
+            model.eval()
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002

@@ -1,0 +1,22 @@
+"""Draw one figure from its tables."""
+
+from pathlib import Path
+from typing import Any
+
+from layerscope.figures import drawing
+from layerscope.files import atomic
+from layerscope.tables import read_table
+
+
+def draw(
+    function: str,
+    options: dict[str, Any],
+    look: dict[str, Any],
+    code: str,
+    tables: list[Path],
+    image: Path,
+) -> None:
+    others = {path.stem: read_table(path) for path in tables[1:]}
+    figure = drawing.draw(function, read_table(tables[0]), options | others, look, image.parents[1])
+    with atomic(image) as scratch, drawing.style(look):
+        figure.savefig(scratch, format=image.suffix[1:])

@@ -1,0 +1,118 @@
+"""Write one HDF5 file for each of a group of checkpoints, skipping those that are current."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from layerscope.config.sections import Model
+from layerscope.data.samples import Samples, load_samples
+from layerscope.files import digest, write_manifest
+from layerscope.models.collecting import collect
+from layerscope.models.devices import claim
+from layerscope.models.loading import load_model
+from layerscope.models.pooling import choose_poolings
+from layerscope.models.reading import Reading
+from layerscope.models.weights import weights_hash
+from layerscope.records import damaged, identity
+from layerscope.series import Checkpoint
+from layerscope.store import Activations, is_current, open_snapshot, write_snapshot
+
+
+def extract(
+    model: Model,
+    checkpoints: list[Checkpoint],
+    seed: int,
+    pooling: list[str] | None,
+    layers: list[str] | None,
+    token_moments: bool,
+    batch_size: int | None,
+    key: str,
+    probe: Path,
+    manifest: Path,
+) -> None:
+    samples, device = load_samples(probe), cache(lambda: claim(model.device)[0])
+    files = {manifest.with_name(f"{each.name}.h5"): each for each in checkpoints}
+    wanted = {
+        path: digest(key, identity(each), pooling, layers, token_moments)
+        for path, each in files.items()
+    }
+    stale = [path for path in files if not is_current(path, wanted[path])]
+    print(f"Extracting {len(stale)} of {len(files)} checkpoint(s) into {manifest.parent}.")
+    with tqdm(
+        total=len(stale) * len(samples), desc="extracting", unit="sample", delay=3, mininterval=1
+    ) as bar:
+        for path in stale:
+            checkpoint = files[path]
+            module = load_model(model, checkpoint, device()).module
+            weights = weights_hash(module.state_dict())
+            if (
+                checkpoint.trained_here
+                and model.dtype == "float32"
+                and weights != identity(checkpoint)
+            ):
+                raise damaged(Path(str(checkpoint.path)), "its weights do not match their hash")
+            reading = Reading.of(module, samples, layers, batch_size)
+            poolings = choose_poolings(reading.network, bool(samples.marks), pooling)
+            where = checkpoint.path or checkpoint.revision or str(model.hf or model.timm)
+            activations = read(reading, samples, poolings, token_moments, where, bar)
+            controls = {
+                name: read(reading, each, poolings, False, where)
+                for name, each in samples.controls.items()
+            }
+            provenance = {
+                "seed": seed,
+                "checkpoint": checkpoint.number,
+                "unit": checkpoint.unit,
+                "model": model.model_dump(exclude_defaults=True),
+                "source": where,
+                "weights_sha256": weights,
+                "probe_set": samples.facts["key"],
+                "layers": {layer.name: layer.path for layer in reading.network.layers},
+                "device": device().type,
+            } | {
+                name: samples.facts[name]
+                for name in ("cyclic", "prompt", "mean", "std")
+                if name in samples.facts
+            }
+            write_snapshot(path, replace(activations, controls=controls), wanted[path], provenance)
+            del module, reading  # before the next is loaded beside it
+    write_manifest(manifest, list(files), notes=_same_weights(files))
+
+
+def read(
+    reading: Reading,
+    samples: Samples,
+    poolings: list[str],
+    moments: bool,
+    where: str,
+    bar: Any = None,
+) -> Activations:
+    def counted() -> Any:
+        for batch in reading.batches(samples):
+            yield batch
+            if bar is not None and not samples.marks:
+                bar.update(batch.size)
+
+    found = collect(
+        reading.network, counted(), poolings, len(samples), moments and not samples.marks, where
+    )
+    return Activations(found.pooled, samples.ids, samples.labels, found.moments)
+
+
+def _same_weights(files: dict[Path, Checkpoint]) -> list[str]:
+    by_weights = defaultdict(list)
+    for path, checkpoint in files.items():
+        with open_snapshot(path) as snapshot:
+            by_weights[snapshot.provenance["weights_sha256"]].append(checkpoint.name)
+    notes = [
+        f"{' and '.join(names)} have the same weights."
+        for names in by_weights.values()
+        if len(names) > 1
+    ]
+    for note in notes:
+        print(note)
+    return notes

@@ -1,0 +1,10 @@
+"""Write a run's findings from its tables."""
+
+from pathlib import Path
+
+from layerscope.findings import table
+from layerscope.tables import read_table, write_table
+
+
+def judge(code: str, tables: list[Path], findings: Path) -> None:
+    write_table(findings, table.findings({path.stem: read_table(path) for path in tables}))

@@ -1,0 +1,93 @@
+"""Reduce a run's stored activations to one metric's table."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from layerscope.errors import InputError
+from layerscope.files import digest, manifest_files
+from layerscope.measuring import Row
+from layerscope.memo import Memo
+from layerscope.store import Snapshot, open_snapshot, require_same_samples
+from layerscope.tables import tidy, write_table
+
+
+def measure(
+    module: str,
+    settings: dict[str, Any],
+    numbers: list[int | None],
+    intervals: bool,
+    device: str,
+    code: str,
+    manifests: list[Path],
+    table: Path,
+    memory_mb: int | None = None,
+) -> None:
+    metric, memo, rows = import_module(module), Memo(table), []
+    # Half is left for the interpreter and for the working copies of one layer.
+    options = {
+        "place": _placer(device),
+        "intervals": intervals,
+        "memory": 5e5 * (memory_mb or math.inf),
+    }
+
+    def of_one(snapshot: Snapshot) -> Iterator[Row]:
+        for pooling in snapshot.poolings if hasattr(metric, "measure") else ():
+            yield from (
+                {"pooling": pooling} | each
+                for each in metric.measure(snapshot.view(pooling, **options), **settings)
+            )
+        if hasattr(metric, "measure_tokens"):
+            yield from (
+                {"pooling": "tokens"} | each
+                for each in metric.measure_tokens(snapshot.moments, **settings)
+            )
+
+    def of_all(series: list[Snapshot]) -> Iterator[Row]:
+        for pooling in series[0].poolings:
+            views = {each.keys["checkpoint"]: each.view(pooling, **options) for each in series}
+            yield from (
+                {"pooling": pooling} | each for each in metric.measure_series(views, **settings)
+            )
+
+    with ExitStack() as stack:
+        files = [file for manifest in manifests for file in manifest_files(manifest)]
+        opened = [stack.enter_context(open_snapshot(file)) for file in files]
+        snapshots = [each for each in opened if each.keys["checkpoint"] in numbers]
+        require_same_samples(snapshots)
+        groups = defaultdict(list)
+        for each in snapshots:
+            whole = hasattr(metric, "measure_series")
+            groups[
+                each.path.parent.name if whole else f"{each.path.parent.name}/{each.path.stem}"
+            ].append(each)
+        for name, group in tqdm(groups.items(), desc=table.stem, delay=10, mininterval=2):
+            key = digest(
+                code, settings, intervals, [(each.fingerprint, each.keys) for each in group]
+            )
+            compute = partial(of_all, group) if whole else partial(of_one, group[0])
+            rows += [group[0].keys | each for each in memo.rows(name, key, compute)]
+    if not rows:
+        raise InputError(
+            f"the metric `{table.stem}` does not apply: these activations hold no token positions."
+        )
+    print(memo)
+    write_table(table, tidy(rows))
+
+
+def _placer(device: str) -> Any:
+    if device == "cpu":
+        return np.asarray
+    import torch
+
+    from layerscope.models.devices import claim
+
+    return partial(torch.as_tensor, device=claim(device)[0])

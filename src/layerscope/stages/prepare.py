@@ -1,0 +1,79 @@
+"""Before any long work: build the probe set, check the run against the real model, size it up."""
+
+from pathlib import Path
+from typing import Any
+
+from layerscope.config.sections import Train
+from layerscope.data.samples import Samples, load_samples
+from layerscope.disk import readable, require_space, used
+from layerscope.errors import InputError
+from layerscope.files import write_manifest
+from layerscope.models.moments import MAX_POSITIONS
+from layerscope.models.network import Network
+from layerscope.models.pooling import choose_poolings, require_tokens_to_average
+from layerscope.models.reading import Reading
+from layerscope.models.watching_attention import require_attention
+from layerscope.stages.probe import Probe, write_probe
+
+
+def prepare(
+    probe: Probe,
+    pooling: list[str] | None,
+    layers: list[str] | None,
+    token_moments: bool,
+    train: Train | None,
+    checks: dict[str, list[str]],
+    files: int,
+    code: str,
+    description: Path,
+) -> None:
+    folder, module = description.parent, probe.module()
+    path = folder / "cache/probe.json"
+    if not _is_current(path, probe.key):
+        write_probe(probe, module, path)
+    samples = load_samples(path)
+    reading = Reading.of(module, samples, layers)
+    network = reading.network
+    poolings = choose_poolings(network, bool(samples.marks), pooling)
+    if samples.tokens:
+        require_tokens_to_average(network, poolings, min(map(len, samples.tokens)))
+    if probe.data.task and not network.causal:
+        raise InputError(f"a task needs a causal language model, and {probe.model.hf} is not one.")
+    labelled = len(set(samples.labels or ())) > 1
+    for metric, needs in checks.items():
+        if not labelled and ("labels" in needs or ("loss" in needs and not network.causal)):
+            raise InputError(f"the metric `{metric}` does not apply: the data has no two labels.")
+        if "attention" in needs:
+            require_attention(reading, samples, metric)
+
+    size = files * _snapshot_bytes(network, samples, len(poolings), token_moments)
+    if train:
+        weights = sum(tensor.nbytes for tensor in module.state_dict().values())
+        size += (files + 4) * weights + 1.31 * samples.facts["total"] * _image_bytes(samples)
+    print(
+        f"{folder.name}: {files} checkpoint(s) x {len(samples)} samples x {len(network.layers)} layers will take about {readable(size)}."
+    )
+    require_space(description, size - used(folder), f"The run {folder.name}")
+    facts: dict[str, Any] = {"layers": {layer.name: layer.path for layer in network.layers}}
+    kept = [path, path.with_suffix(".npy")] if samples.pixels is not None else [path]
+    write_manifest(description, kept, poolings=poolings, samples=len(samples), bytes=size, **facts)
+
+
+def _is_current(path: Path, key: str) -> bool:
+    try:
+        return bool(load_samples(path).facts["key"] == key)
+    except (OSError, ValueError, EOFError):
+        return False
+
+
+def _image_bytes(samples: Samples) -> int:
+    return 0 if samples.pixels is None else int(samples.pixels[0].nbytes)
+
+
+def _snapshot_bytes(network: Network, samples: Samples, poolings: int, moments: bool) -> int:
+    count = len(samples) + sum(map(len, samples.controls.values()))
+    numbers = sum(poolings * count * layer.width for layer in network.layers)
+    for layer in network.layers if moments and not samples.marks else ():
+        positions = layer.tokens if not network.text and layer.tokens <= MAX_POSITIONS else 0
+        numbers += layer.width**2 + 2 * positions**2
+    return 4 * numbers

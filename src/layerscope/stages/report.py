@@ -1,0 +1,69 @@
+"""Gather findings, figures and settings into one HTML file."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jinja2 import Environment, PackageLoader
+from PIL import Image
+from plotly.offline import get_plotlyjs
+
+from layerscope.files import atomic, manifest_files, read_json
+from layerscope.report import explorer
+from layerscope.store import open_snapshot
+from layerscope.tables import read_table
+
+
+def report(
+    runs: list[tuple[str, dict[str, Any]]], images: list[tuple[Path, str]], code: str, page: Path
+) -> None:
+    figures: dict[str, dict[str, Any]] = {}
+    for path, caption in images:
+        figures.setdefault(path.parents[1].name, {})[path.stem] = {"caption": caption} | _embedded(
+            path
+        )
+    described = {name: _described(page.parent / name, **run) for name, run in runs}
+    plots = {
+        name: [
+            plot
+            for path in map(Path, run["tables"])
+            for plot in explorer.plots(path.stem, read_table(path))
+        ]
+        for name, run in runs
+    }
+    templates = Environment(loader=PackageLoader("layerscope", "report"), autoescape=True)
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    templates.filters["number"] = lambda value: "" if value != value else f"{value:.3g}"
+    shown = [(name, found) for name, found in plots.items() if found]
+    html = templates.get_template("page.html").render(
+        runs=described, figures=figures, plots=shown, plotly=get_plotlyjs() if shown else ""
+    )
+    with atomic(page) as scratch:
+        scratch.write_text(html, encoding="utf-8")
+
+
+def _embedded(path: Path) -> dict[str, Any]:
+    with Image.open(path) as image, io.BytesIO() as buffer:
+        image.thumbnail((1400, 1400))
+        image.convert("RGB").save(buffer, "webp", quality=80, method=2)
+        return {
+            "data": base64.b64encode(buffer.getvalue()).decode(),
+            "width": image.width,
+            "height": image.height,
+        }
+
+
+def _described(
+    folder: Path, settings: dict[str, Any], tables: list[str], manifests: list[str]
+) -> dict[str, Any]:
+    with open_snapshot(manifest_files(Path(manifests[-1]))[-1]) as last:
+        samples, versions = len(last.ids), last.provenance["versions"]
+    return {
+        "findings": read_table(folder / "findings.csv").to_dict("records"),
+        "settings": yaml.safe_dump(settings, default_flow_style=None, allow_unicode=True),
+        "notes": [note for manifest in manifests for note in read_json(Path(manifest))["notes"]],
+        "samples": samples,
+        "versions": versions,
+    }

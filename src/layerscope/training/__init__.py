@@ -1,0 +1,1 @@
+"""Training an image classifier with the paper's recipe."""

@@ -1,0 +1,170 @@
+"""The training loop. Each epoch is seeded afresh, so a resumed run repeats an unbroken one."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.nn import functional as F
+from tqdm import tqdm
+
+from layerscope.config.sections import Model, Train
+from layerscope.data.samples import Samples
+from layerscope.errors import InputError
+from layerscope.models import timm_models
+from layerscope.models.batches import batches
+from layerscope.models.weights import read_weights
+from layerscope.training.archive import Archive
+from layerscope.training.feed import Feed, class_numbers
+
+
+def learning_rate(recipe: Train, epoch: int) -> float:
+    """During this epoch, counted from 1."""
+    progress = (epoch - 1) / recipe.epochs
+    return recipe.min_lr + (recipe.lr - recipe.min_lr) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def precision(recipe: Train, device: torch.device) -> torch.dtype:
+    if recipe.precision != "auto":
+        return getattr(torch, recipe.precision)  # type: ignore[no-any-return]
+    if device.type == "cpu":
+        return torch.float32
+    return (
+        torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    )
+
+
+class Trainer:
+    def __init__(self, model: Any, recipe: Train, device: torch.device) -> None:
+        self.model, self.recipe, self.device = model.to(device), recipe, device
+        self.dtype = precision(recipe, device)
+        self.optimiser = torch.optim.AdamW(
+            model.parameters(), recipe.lr, weight_decay=recipe.weight_decay, fused=True
+        )
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.forward = (
+            torch.nn.parallel.DistributedDataParallel(model) if recipe.processes > 1 else model
+        )
+        if recipe.compile:  # CUDA graphs matter most: at these batch sizes a GPU waits for Python
+            self.forward = torch.compile(
+                self.forward, mode="reduce-overhead" if device.type == "cuda" else None
+            )
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def epoch(self, feed: Feed, seed: int, epoch: int, bar: Any) -> dict[str, float]:
+        torch.manual_seed(
+            int(np.random.SeedSequence([seed, epoch, feed.rank]).generate_state(1)[0])
+        )
+        rate = self.optimiser.param_groups[0]["lr"] = learning_rate(self.recipe, epoch)
+        parameters, totals = list(self.model.parameters()), torch.zeros(2, device=self.device)
+        self.model.train()
+        for images, labels in feed.epoch(seed, epoch):
+            self.optimiser.zero_grad()
+            with self._autocast():
+                logits = self.forward(images)
+                loss = F.cross_entropy(logits, labels, label_smoothing=self.recipe.label_smoothing)
+            totals += torch.stack(
+                [loss.detach().float(), (logits.argmax(1) == labels).float().mean()]
+            )
+            self.scaler.scale(loss).backward()
+            self.scaler.unscale_(self.optimiser)
+            torch.nn.utils.clip_grad_norm_(parameters, self.recipe.clip_norm, foreach=True)
+            self.scaler.step(self.optimiser)
+            self.scaler.update()
+            bar.update()
+        if self.recipe.processes > 1:
+            dist.all_reduce(totals)
+        mean_loss, accuracy = (totals / (feed.steps * self.recipe.processes)).tolist()
+        return {"train_loss": mean_loss, "train_accuracy": accuracy, "learning_rate": rate}
+
+    @torch.no_grad()
+    def evaluate(self, samples: Samples) -> dict[str, float]:
+        self.model.eval()
+        assert samples.pixels is not None
+        size = max(self.recipe.batch_size, 2**18 // samples.pixels[0].size)
+        with self._autocast():
+            logits = torch.cat(
+                [
+                    self.model(b.inputs)
+                    for b in batches(samples, next(self.model.parameters()), size)
+                ]
+            )
+        logits, labels = logits.float().cpu(), class_numbers(samples)
+        accuracy = (logits.argmax(1) == labels).float().mean()
+        return {"val_loss": float(F.cross_entropy(logits, labels)), "val_accuracy": float(accuracy)}
+
+
+def fit(
+    spec: Model,
+    recipe: Train,
+    training: Samples,
+    validation: Samples,
+    archive: Archive,
+    device: torch.device,
+    rank: int,
+    code: str,
+) -> None:
+    [seed], classes, start = (
+        recipe.seeds,
+        training.facts["classes"],
+        archive.finished(recipe.epochs),
+    )
+    torch.manual_seed(seed)
+    model = timm_models.create(
+        spec,
+        spec.pretrained and not start,
+        num_classes=len(classes),
+        drop_path_rate=recipe.drop_path,
+    )
+    if start:
+        model.load_state_dict(
+            read_weights(archive.checkpoint(start - 1), ema=False, trust_code=False)
+        )
+    trainer, feed = Trainer(model, recipe, device), Feed(training, recipe, device, rank)
+    if start > 1:
+        state = archive.optimiser_state(start - 1)
+        trainer.optimiser.load_state_dict(state["optimiser"])
+        if state["scaler"]:
+            trainer.scaler.load_state_dict(state["scaler"])
+    done = max(start - 1, 0) * feed.steps
+    with tqdm(
+        total=recipe.epochs * feed.steps,
+        initial=done,
+        desc=f"training seed {seed}",
+        unit="step",
+        disable=rank > 0,
+        mininterval=1,
+    ) as bar:
+        for epoch in range(start, recipe.epochs + 1):
+            scores = trainer.epoch(feed, seed, epoch, bar) if epoch else {}
+            if rank:
+                continue
+            scores |= trainer.evaluate(validation)
+            if not all(map(math.isfinite, scores.values())):
+                raise InputError(
+                    f"the loss diverged in epoch {epoch} of seed {seed}. Lower `train.lr` (now {recipe.lr:g}) "
+                    "and run again; earlier checkpoints are kept."
+                )
+            state = {
+                "optimiser": trainer.optimiser.state_dict(),
+                "scaler": trainer.scaler.state_dict(),
+            }
+            record = {
+                "scores": scores,
+                "validation_size": len(validation),
+                "classes": classes,
+                "code": code,
+            }
+            record |= {
+                "model": spec.model_dump(exclude_defaults=True),
+                "train": recipe.model_dump(),
+            }
+            archive.add(
+                epoch, model.state_dict(), record, state if 0 < epoch < recipe.epochs else None
+            )
+            bar.set_postfix_str(
+                f"epoch {epoch}, accuracy {scores['val_accuracy']:.1%}", refresh=False
+            )
