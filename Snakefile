@@ -1,4 +1,4 @@
-"""data -> train -> extract -> one table per metric -> figures, findings and a report."""
+# data -> train -> extract -> one table per metric -> figures, findings and a report
 
 import sys
 from pathlib import Path
@@ -8,11 +8,12 @@ from snakemake.utils import min_version
 min_version("9.27")
 
 ROOT = Path(workflow.basedir)
-# In a checkout the library need not be installed. Snakemake hands this path on to every script.
+# From a checkout, the library need not be installed.
 sys.path.insert(0, str(ROOT / "src"))
 
-from layerscope.planning.launch import launch, report_failures
+from layerscope.planning.launch import launch, prefer_in_jobs, report_failures
 
+prefer_in_jobs(ROOT / "src")
 plan = launch(
     default=ROOT / "config/config.yaml",
     files=workflow.overwrite_configfiles,

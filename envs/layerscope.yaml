@@ -1,4 +1,4 @@
-# One environment serves every rule. The launcher supplies Layerscope's own code.
+# One environment serves every rule. Snakemake hands Layerscope's own code to it.
 channels:
   - conda-forge
 dependencies:
@@ -7,19 +7,19 @@ dependencies:
   - torchvision=0.28
   - timm=1.0.27
   - transformers=5.17
-  - mlxtend
-  - filelock
-  - h5py
-  - jinja2
-  - matplotlib-base
-  - numpy
-  - pandas
-  - pillow
-  - plotly
-  - pydantic
-  - pyyaml
-  - safetensors
-  - scikit-learn
-  - scipy
-  - seaborn-base
-  - tqdm
+  - filelock=4.2
+  - h5py=3.16
+  - jinja2=3.1
+  - matplotlib-base=3.11
+  - mlxtend=0.24
+  - numpy=2.5
+  - pandas=3.0
+  - pillow=12.3
+  - plotly=7.1
+  - pydantic=2.14
+  - pyyaml=6.0
+  - safetensors=0.8
+  - scikit-learn=1.9
+  - scipy=1.18
+  - seaborn-base=0.13
+  - tqdm=4.70

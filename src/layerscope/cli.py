@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 from layerscope import __version__
-from layerscope.config.loading import load_study
+from layerscope.config.loading import load_study, read_yaml
 from layerscope.errors import InputError
+from layerscope.files import atomic, digest, read_text
 
 DEFAULT_NAME = "layerscope.yaml"
 
@@ -27,14 +28,26 @@ def init(path: Path) -> None:
     print(f"Wrote {path}. Edit it, then run: layerscope run {path}")
 
 
+def _checked_copy(path: Path, complete: bool) -> str:
+    """Snakemake reads UTF-8 only, and would meet a mistake in the file before we could name it.
+    A copy also keeps the jobs of a cluster from seeing later edits."""
+    read_yaml(path)
+    if complete:
+        load_study(workflow_root() / "config/config.yaml", [path], {})
+    text = read_text(path)
+    copy = Path(".snakemake/configs") / f"{path.stem}-{digest(text)}.yaml"
+    with atomic(copy) as scratch:
+        scratch.write_bytes(text.encode())
+    return str(copy)
+
+
 def snakemake_command(arguments: list[str]) -> list[str]:
     root, configs = workflow_root(), []
     if arguments and arguments[0].lower().endswith((".yaml", ".yml", ".json")):
         configs, arguments = [arguments[0]], arguments[1:]
     elif Path(DEFAULT_NAME).exists() and "--configfile" not in arguments:
         configs = [DEFAULT_NAME]
-    if configs and "--config" not in arguments:  # Snakemake would meet a syntax error first
-        load_study(root / "config/config.yaml", map(Path, configs), {})
+    configs = [_checked_copy(Path(name), "--config" not in arguments) for name in configs]
     # A profile by bare name, such as `slurm`, is the packaged one.
     for i, argument in enumerate(arguments[:-1]):
         packaged = root / "profiles" / Path(arguments[i + 1]).name
@@ -73,7 +86,8 @@ def main() -> None:
         "run",
         help="run a study",
         usage="layerscope run [my.yaml] [snakemake options and targets]",
-        description=f"Without a config, runs {DEFAULT_NAME} if it is here, and else the default study.",
+        description=f"Without a config, runs {DEFAULT_NAME} if it is here, and else the default "
+        "study.",
         allow_abbrev=False,
     )
     known, rest = parser.parse_known_args()

@@ -1,7 +1,7 @@
 """The two ways in which a computation declines: bad input, and a value that does not exist."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
+from difflib import SequenceMatcher
 
 
 class InputError(ValueError):
@@ -15,7 +15,11 @@ class Undefined(Exception):
 def unknown(kind: str, name: object, valid: Iterable[str]) -> InputError:
     """The error for a misspelt name, with the nearest valid one."""
     names = list(valid)
-    nearest = get_close_matches(str(name), names, n=1, cutoff=0)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+    def likeness(other: str) -> float:
+        matcher = SequenceMatcher(None, str(name), other)
+        return matcher.ratio() + matcher.quick_ratio()  # the second forgives swapped letters
+
+    hint = f" Did you mean {max(names, key=likeness)!r}?" if names else ""
     choices = f" Valid: {', '.join(names)}." if 1 < len(names) <= 16 else ""
     return InputError(f"unknown {kind} {name!r}.{hint}{choices}")

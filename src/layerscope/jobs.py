@@ -1,17 +1,18 @@
 """Running a stage as a job: its log, and one clear message when it fails."""
 
 import errno
-import json
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from pydantic import ConfigDict, validate_call
+from pydantic import validate_call
 
 from layerscope.errors import InputError
+from layerscope.files import digest
 from layerscope.locking import join
 
 FAILED = "FAILED: "
@@ -30,12 +31,29 @@ class _Both:
         sys.stderr.flush()
 
 
-def run(stage: Callable[..., None], log: str, job: str, **files: Any) -> None:
-    """Call `stage` with the job's arguments, converted to the types that it declares."""
+@dataclass(frozen=True)
+class Job:
+    """Snakemake tracks parameters of built-in types only, so it sees `key` and not this."""
+
+    arguments: dict[str, Any]
+    watched: Any = None
+    """What else reruns the job when it changes: its code's fingerprint, its list of inputs."""
+    advisory: dict[str, Any] = field(default_factory=dict)
+    """Arguments that change no output, and so rerun nothing."""
+
+    @property
+    def key(self) -> str:
+        return digest(self.arguments, self.watched)
+
+    def call(self, stage: Callable[..., None], **files: Any) -> None:
+        """With each argument converted to the type that the stage declares."""
+        validate_call(stage)(**self.arguments, **self.advisory, **files)
+
+
+def run(stage: Callable[..., None], log: str, job: Job, **files: Any) -> None:
     join()
-    checked = validate_call(stage, config=ConfigDict(arbitrary_types_allowed=True))
     with suppress(OSError), Path(log).open("w", buffering=1) as file, redirect_stdout(_Both(file)):  # type: ignore[type-var]
-        cause = _attempt(lambda: checked(**json.loads(job), **files))
+        cause = _attempt(lambda: job.call(stage, **files))
         if cause is None:
             return
         print(FAILED + cause)

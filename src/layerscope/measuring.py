@@ -56,7 +56,7 @@ def attempt(compute: Callable[..., Estimate], *args: Any) -> Estimate:
 def per_layer(
     layers: Mapping[str, T], statistics: Sequence[str], compute: Callable[[T], Iterable[Row]]
 ) -> Iterator[Row]:
-    """The rows of each layer. Where they are undefined, `statistics` stand empty with the reason."""
+    """The rows of each layer. If they are undefined, `statistics` stand empty with the reason."""
     for name, layer in layers.items():
         try:
             rows = list(compute(layer))
@@ -90,7 +90,7 @@ def per_pair(
     prepare: Callable[[Array], T],
     compare: Callable[[list[T]], Sequence[Pairs]],
 ) -> Iterator[Row]:
-    """Rows for every ordered pair. `prepare` runs once per layer, and `compare` once on them all."""
+    """Rows for every ordered pair. `prepare` runs once per layer, and `compare` once in all."""
     prepared, reasons = {}, {}
     for name in layers:
         try:

@@ -98,7 +98,7 @@ class Recorder:
             weights_hash(unwrapped(self.model).state_dict()),
             self.folder / f"{now.name}.h5",
         )
-        provenance = {
+        provenance: dict[str, Any] = {
             "seed": 0,
             "checkpoint": now.number,
             "unit": now.unit,

@@ -2,14 +2,17 @@
 
 import glob
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from layerscope.errors import InputError
 
+T = TypeVar("T")
 UNITS = {
     "step": r"(?<![a-z])(?:steps?|iter(?:ation)?|it)[-_= ]?(\d+)|checkpoint-(\d+)(?![\d.])",
-    "epoch": r"(?<![a-z])(?:epochs?|ep|e)[-_= ]?(\d+)",
+    "epoch": r"(?<![a-z])(?:epochs?|ep)[-_= ]?(\d+)",
 }
 
 
@@ -51,14 +54,14 @@ def number(names: list[str], in_order: bool) -> tuple[dict[str, int], str | None
     Names that the user listed `in_order` are all kept, and are counted if they must be.
     """
     best: tuple[dict[str, int], str | None] = {}, None
-    readings = [(unit, pattern, -1) for unit, pattern in UNITS.items()]
+    readings: list[tuple[str | None, str, int]] = [(unit, UNITS[unit], -1) for unit in UNITS]
     if len(names) > 1:  # with no unit named, the last whole number that tells them apart
-        readings += [(None, r"(?<![\d.])(\d+)(?!\d|\.\d)", -place) for place in (1, 2, 3)]  # type: ignore[misc]
-    shared = len(Path(_common_folder(names)).parts)
+        readings += [(None, r"(?<![\d.])(\d+)(?!\d|\.\d)", -place) for place in (1, 2, 3)]
+    shared = len(common_start([Path(name).parent.parts for name in names]))
     for unit, pattern, place in readings:
         numbers = {}
         for name in names:
-            own = "/".join(Path(name).parts[0 if unit else shared :]).lower()
+            own = "/".join(Path(name).parts[shared:]).lower()
             matches = list(re.finditer(pattern, re.sub(r"\.(h5|hdf5)$", "", own)))
             if len(matches) >= -place:
                 numbers[name] = int(next(filter(None, matches[place].groups())))
@@ -78,13 +81,9 @@ def number(names: list[str], in_order: bool) -> tuple[dict[str, int], str | None
     return dict(sorted(best[0].items(), key=lambda item: item[1])), best[1]
 
 
-def _common_folder(names: list[str]) -> Path:
-    folder = Path(names[0]).parent
-    while folder.parts and not all(Path(name).is_relative_to(folder) for name in names):
-        if folder == folder.parent:
-            return Path()
-        folder = folder.parent
-    return folder
+def common_start(sequences: Sequence[Sequence[T]]) -> Sequence[T]:
+    same = [len(set(column)) == 1 for column in zip(*sequences, strict=False)]
+    return sequences[0][: [*same, False].index(False)]
 
 
 def choose(numbers: list[int | None], wanted: str | list[int], metric: str) -> list[int | None]:

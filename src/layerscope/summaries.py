@@ -1,5 +1,7 @@
 """Selections and averages of table rows that figures and findings share."""
 
+from itertools import pairwise
+
 import pandas as pd
 
 from layerscope.layers import blocks
@@ -39,7 +41,7 @@ def block_mean(table: pd.DataFrame) -> pd.DataFrame:
 def adjacent(table: pd.DataFrame) -> pd.DataFrame:
     """The rows of each layer with the next, under the later one's name."""
     names = layers_of(table)
-    following = table["layer_a"].map(dict(zip(names, names[1:], strict=False)))
+    following = table["layer_a"].map(dict(pairwise(names)))
     return table[table["layer_b"] == following].assign(layer=lambda rows: rows["layer_b"])
 
 

@@ -1,25 +1,31 @@
-"""The grammar of output paths, and what all rules share.
-
-results/<run>/run.json                                   the checked run
-results/<run>/checkpoints/<key>/seed_<seed>.json         lists a seed's checkpoints
-results/<run>/activations/seed_<seed>/part_<part>.json   lists one job's HDF5 files
-results/<run>/metrics/<metric>.csv
-results/<run>/figures/<figure>.<format>
-results/compare/<run>--<run>/...
-
-Snakemake deletes a job's declared outputs before it starts. So checkpoints and HDF5 files are
-not declared: a manifest that lists them is. Each rule has one parameter, `job`, that holds its
-settings and the fingerprint of its code.
-"""
+# The grammar of output paths, and what all rules share.
+#
+#   results/<run>/run.json                                   the checked run and its probe set
+#   results/<run>/checkpoints/<key>/seed_<seed>.json         lists a seed's checkpoints
+#   results/<run>/activations/seed_<seed>/part_<part>.json   lists one job's HDF5 files
+#   results/<run>/metrics/<metric>.csv
+#   results/<run>/figures/<figure>.<format>
+#   results/compare/<run>--<run>/...
+#
+# Snakemake deletes a job's declared outputs before it starts. So checkpoints and HDF5 files are
+# not declared: a manifest that lists them is.
+#
+# No input is `ancient`. Snakemake skips its checks on all that follows a job that must rerun,
+# so behind an ancient input a changed setting would go unnoticed.
 
 import re
 
 from layerscope.config.catalog import COMPARISONS, FIGURES, METRICS
-from layerscope.files import canonical
-from layerscope.planning.run import stage
-from layerscope.planning.sizing import threads as sized
+from layerscope.planning.sizing import Machine, local_gpus
 
 ENVIRONMENT = str(ROOT / "envs/layerscope.yaml")
+
+# Without a limit on the resource `gpu`, Snakemake would start every job on the same one.
+if "gpu" not in workflow.global_resources:
+    workflow.register_resource("gpu", local_gpus())
+MACHINE = Machine(
+    workflow.global_resources["_cores"].value or 8, workflow.global_resources["gpu"].value
+)
 
 
 def one_of(names):
@@ -36,11 +42,16 @@ def for_run(get):
 
 
 def job(get):
-    return for_run(lambda run, wildcards: canonical(get(run, wildcards)))
+    """A rule's parameters: the job that `get` makes of the wildcards, and the key that reruns it."""
+    return {"job": get, "key": lambda wildcards: get(wildcards).key}
 
 
 def threads_for(kind):
-    return for_run(lambda run, _: sized(run, kind, workflow.global_resources["_cores"].value or 8))
+    return for_run(lambda run, _: MACHINE.threads_for(run.run, kind))
+
+
+def gpus_for(kind):
+    return for_run(lambda run, _: int(MACHINE.gpus_for(run.run, kind)))
 
 
 wildcard_constraints:

@@ -1,6 +1,6 @@
 rule extract:
     input:
-        ancient("results/{run}/run.json"),
+        "results/{run}/run.json",
         for_run(lambda run, w: run.trained(int(w.seed))),
     output:
         "results/{run}/activations/seed_{seed}/part_{part}.json",
@@ -11,13 +11,17 @@ rule extract:
     conda:
         ENVIRONMENT
     threads: threads_for("model")
+    resources:
+        gpu=gpus_for("model"),
     params:
-        job=job(lambda run, w: run.extract_job(int(w.seed), int(w.part))),
+        **job(lambda w: plan[w.run].extract_job(int(w.seed), int(w.part))),
     script:
         "../scripts/extract.py"
 
 
 rule ingest:
+    input:
+        "results/{run}/cache/recheck",
     output:
         "results/{run}/activations/seed_{seed}/part_{part}.json",
     log:
@@ -27,6 +31,6 @@ rule ingest:
     conda:
         ENVIRONMENT
     params:
-        job=job(lambda run, w: run.extract_job(int(w.seed), int(w.part))),
+        **job(lambda w: plan[w.run].extract_job(int(w.seed), int(w.part))),
     script:
         "../scripts/ingest.py"

@@ -10,16 +10,18 @@ rule measure:
     conda:
         ENVIRONMENT
     threads: threads_for("measure")
+    resources:
+        gpu=gpus_for("measure"),
     params:
-        job=job(lambda run, w: run.metric_job(w.metric)),
+        **job(lambda w: plan[w.run].metric_job(w.metric)),
     script:
         "../scripts/measure.py"
 
 
+# Metrics that need a pass of their own through the model.
 rule observe:
-    """Metrics that need a pass of their own through the model."""
     input:
-        ancient("results/{run}/run.json"),
+        "results/{run}/run.json",
         for_run(lambda run, w: run.trained() + run.spare(w.metric)),
     output:
         "results/{run}/metrics/{metric}.csv",
@@ -30,8 +32,10 @@ rule observe:
     conda:
         ENVIRONMENT
     threads: threads_for("model")
+    resources:
+        gpu=gpus_for("model"),
     params:
-        job=job(lambda run, w: run.metric_job(w.metric)),
+        **job(lambda w: plan[w.run].metric_job(w.metric)),
     script:
         "../scripts/observe.py"
 
@@ -49,6 +53,6 @@ rule compare:
     conda:
         ENVIRONMENT
     params:
-        job=lambda w: canonical(plan.compare_job(w.pair, w.metric)),
+        **job(lambda w: plan.compare_job(w.pair, w.metric)),
     script:
         "../scripts/compare.py"

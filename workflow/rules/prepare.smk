@@ -1,6 +1,6 @@
 rule prepare:
-    """Later rules wait for this check, but take its output as `ancient`: their own keys say when
-    the probe set has changed."""
+    input:
+        "results/{run}/cache/recheck",
     output:
         "results/{run}/run.json",
     log:
@@ -9,14 +9,14 @@ rule prepare:
         ENVIRONMENT
     threads: threads_for("measure")
     params:
-        job=job(lambda run, w: run.prepare_job()),
+        **job(lambda w: plan[w.run].prepare_job()),
     script:
         "../scripts/prepare.py"
 
 
 rule spare_samples:
     input:
-        ancient("results/{run}/run.json"),
+        "results/{run}/run.json",
     output:
         "results/{run}/cache/spare.json",
     log:
@@ -24,6 +24,6 @@ rule spare_samples:
     conda:
         ENVIRONMENT
     params:
-        job=job(lambda run, w: {"probe": run.probe_job()}),
+        **job(lambda w: plan[w.run].probe_job()),
     script:
         "../scripts/spare_samples.py"

@@ -12,10 +12,11 @@ rule figure:
         "results/logs/{run}/figure_{figure}.{format}.log",
     wildcard_constraints:
         figure=one_of(FIGURES),
+    localrule: True
     conda:
         ENVIRONMENT
     params:
-        job=lambda w: canonical(plan.figure_job(w.figure)),
+        **job(lambda w: plan.figure_job(w.run, w.figure)),
         caption=lambda w: FIGURES[w.figure][1].caption,
     script:
         "../scripts/draw.py"
@@ -36,7 +37,7 @@ use rule figure as comparison_figure with:
     wildcard_constraints:
         figure=one_of(COMPARISONS),
     params:
-        job=lambda w: canonical(plan.figure_job(w.figure, w.pair)),
+        **job(lambda w: plan.comparison_figure_job(w.pair, w.figure)),
         caption=lambda w: COMPARISONS[w.figure].caption,
 
 
@@ -52,10 +53,11 @@ rule findings:
         ),
     log:
         "results/logs/{run}/findings.log",
+    localrule: True
     conda:
         ENVIRONMENT
     params:
-        job=job(lambda run, w: {"code": stage("judge")}),
+        **job(lambda w: plan[w.run].judge_job()),
     script:
         "../scripts/judge.py"
 
@@ -67,9 +69,10 @@ rule html_report:
         "results/report.html",
     log:
         "results/logs/report.log",
+    localrule: True
     conda:
         ENVIRONMENT
     params:
-        job=lambda w: canonical(plan.report_job()),
+        **job(lambda w: plan.report_job()),
     script:
         "../scripts/report.py"

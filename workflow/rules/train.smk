@@ -10,28 +10,26 @@ rule decode:
         ENVIRONMENT
     threads: threads_for("decode")
     params:
-        job=job(lambda run, w: run.decode_job()),
+        **job(lambda w: plan[w.run].decode_job()),
     script:
         "../scripts/decode.py"
 
 
 rule train:
     input:
-        ancient("results/{run}/run.json"),
-        ancient("results/{run}/cache/decoded/training.npy"),
-        ancient("results/{run}/cache/decoded/validation.npy"),
-        training=ancient("results/{run}/cache/decoded/training.json"),
-        validation=ancient("results/{run}/cache/decoded/validation.json"),
+        for_run(lambda run, w: run.training_inputs(int(w.seed))),
     output:
         "results/{run}/checkpoints/{key}/seed_{seed}.json",
     log:
         "results/logs/{run}/train_{key}_seed_{seed}.log",
+    priority: 1
     conda:
         ENVIRONMENT
-    priority: 1
     threads: threads_for("train")
+    resources:
+        gpu=gpus_for("train"),
     params:
-        job=job(lambda run, w: run.train_job(int(w.seed))),
+        **job(lambda w: plan[w.run].train_job(int(w.seed))),
     script:
         "../scripts/train.py"
 
@@ -43,9 +41,10 @@ rule scores:
         "results/{run}/metrics/training.csv",
     log:
         "results/logs/{run}/scores.log",
+    localrule: True
     conda:
         ENVIRONMENT
     params:
-        job=job(lambda run, w: {"code": stage("scores")}),
+        **job(lambda w: plan[w.run].scores_job()),
     script:
         "../scripts/scores.py"

@@ -1,13 +1,11 @@
 from layerscope.jobs import run
-from layerscope.planning.launch import training_code
 from layerscope.stages.train import train
 
 run(
     train,
     snakemake.log[0],
     snakemake.params.job,
-    code=training_code(),
-    training=snakemake.input.training,
-    validation=snakemake.input.validation,
+    training=f"results/{snakemake.wildcards.run}/cache/decoded/training.json",
+    validation=f"results/{snakemake.wildcards.run}/cache/decoded/validation.json",
     manifest=snakemake.output[0],
 )

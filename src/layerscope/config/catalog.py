@@ -101,11 +101,10 @@ _ALL = (
             Figure(
                 "token_covariance_grid",
                 "heatmaps.token_grid",
-                "Token covariance of four layers at up to four checkpoints. Each panel has its own scale.",
+                "Token covariance of four layers at up to four checkpoints. Each panel has its own "
+                "scale.",
             ),
-            *profile(
-                "coupling", coupling="Coupling", coupling_residual="Coupling without position means"
-            ),
+            *profile("coupling", coupling="Coupling", coupling_residual="Residual coupling"),
         ),
         s.TokenCovariance,
         ("image tokens",),
@@ -184,7 +183,8 @@ _ALL = (
             Figure(
                 "effective_dimension",
                 "in_context.forms",
-                "Participation ratio by layer: as the post writes it, without outsized tokens, and also centred.",
+                "Participation ratio by layer: as the post writes it, without outsized tokens, and "
+                "also centred.",
                 {"statistic": "participation_ratio", "label": "Participation ratio"},
                 uses=("controls",),
             ),
@@ -289,7 +289,8 @@ _ALL = (
             Figure(
                 "coupling_by_distance",
                 "curves.by_distance",
-                "Correlation between two tokens against their distance, on the patch grid or in the text.",
+                "Correlation between two tokens against their distance, on the patch grid or in "
+                "the text.",
             ),
             Figure(
                 "token_trajectories",
@@ -358,13 +359,15 @@ _ALL = (
             Figure(
                 "curvature",
                 "landscape.curvature",
-                "Curvature of the loss and agreement of its gradients, at each checkpoint measured.",
+                "Curvature of the loss and agreement of its gradients, at each checkpoint "
+                "measured.",
             ),
             Figure("hessian_density", "landscape.density", "The Hessian's spectral density."),
             Figure(
                 "loss_landscape",
                 "landscape.surface",
-                "The loss along straight paths between checkpoints, and on a random plane through the last.",
+                "The loss along straight paths between checkpoints, and on a random plane through "
+                "the last.",
             ),
         ),
         s.Optimization,

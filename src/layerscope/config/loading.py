@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
@@ -16,7 +16,7 @@ from layerscope.files import read_text
 class _Loader(yaml.SafeLoader):
     """YAML as people mean it: `1e-3` is a number, `no` and `007` are text, a key stands once."""
 
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
+    yaml_implicit_resolvers: dict[Any, Any] = {}
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -84,6 +84,7 @@ def _describe(error: Any) -> str:
     if error["type"] == "value_error":
         return f"{where}: {error['ctx']['error']}"
     if error["type"] == "literal_error":
-        return f"{where}: {unknown('value', error['input'], re.findall(r'[a-z_0-9]{3,}', error['ctx']['expected']))}"
+        valid = re.findall(r"'(\w+)'", error["ctx"]["expected"])
+        return f"{where}: {unknown('value', error['input'], valid)}"
     message = re.sub(" or instance of .*", "", error["msg"])
     return f"{where}: {message}, not {error['input']!r}"

@@ -45,7 +45,7 @@ class Model(Section):
     std: Several[PositiveFloat] | None = None
     """timm: the channel deviations, likewise."""
     crop: float | None = Field(None, gt=0, le=1)
-    """timm: the share of the resized image's shorter side that evaluation keeps (the model's own)."""
+    """timm: the share of an image's shorter side that evaluation keeps (the model's own)."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """Precision of the forward pass that is measured."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

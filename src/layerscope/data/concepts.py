@@ -87,6 +87,7 @@ def build_concepts(data: Data) -> Concepts:
         raise InputError(f"data.concepts: {twice[0]!r} stands twice in the list.")
     if not 4 <= len(words) <= MAX_CONCEPTS:
         raise InputError(
-            f"data.concepts: expected 4 to {MAX_CONCEPTS} entries, one per line, and found {len(words)}."
+            f"data.concepts: expected 4 to {MAX_CONCEPTS} entries, one per line, and found "
+            f"{len(words)}."
         )
     return Concepts(words, data.cyclic, data.frames or NEUTRAL_FRAMES)

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from layerscope.errors import InputError, unknown
 from layerscope.files import read_text
@@ -30,6 +31,7 @@ def read_column(
     if suffix in (".xlsx", ".xls", ".ods", ".parquet"):
         raise InputError(f"{path}: save this table as CSV UTF-8.")
     text, key = read_text(path), column.lower()
+    records: list[Record] | None
     if suffix in (".jsonl", ".ndjson", ".json"):
         records = _json_lines(path, text)
     else:
@@ -99,14 +101,14 @@ def _rows(
     # Many tools write TSV with no quoting at all. Spreadsheets quote whole cells only.
     stray = re.compile(r'(?:^|\t)"(?:[^"\t]|"")*(?:"[^"\t\n]|\t)', re.MULTILINE)
     unquoted = delimiter == "\t" and stray.search("".join(body))
-    quoting = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
     rows = csv.reader(
         (re.sub(r'" +$', '"', line) for line in body),
         delimiter=delimiter,
         quoting=quoting,
         skipinitialspace=True,
         strict=True,
-    )  # type: ignore[arg-type]
+    )
     records = []
     try:
         for cells in rows:

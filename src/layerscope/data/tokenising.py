@@ -65,7 +65,8 @@ class Reader:
         return replace(result, controls=others, facts=result.facts | {"task": asdict(task)})
 
     def concepts(self, concepts: Concepts) -> Samples:
-        sequences, marks = [], []
+        sequences: list[list[int]] = []
+        marks = []
         for i, word in enumerate(concepts.words):
             for frame in concepts.frames:
                 start = frame.index("{}")

@@ -106,13 +106,8 @@ def curve(
 ) -> None:
     """Values with their band, and their chance level as a dotted line."""
     x = np.asarray(x, float)
-    ax.plot(
-        x,
-        rows["value"],
-        color=colour,
-        label=label,
-        **({"marker": "o" if len(x) <= 40 else ""} | style),
-    )
+    style.setdefault("marker", "o" if len(x) <= 40 else "")
+    ax.plot(x, rows["value"], color=colour, label=label, **style)
     if (rows["high"] > rows["low"]).any():
         ax.fill_between(
             x, rows["low"], rows["high"], color=colour, alpha=alpha, linewidth=0, gid="band"

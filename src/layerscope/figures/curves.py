@@ -145,16 +145,14 @@ def adjacent(canvas: Canvas, table: pd.DataFrame, statistic: str, label: str) ->
     if len(layers) < 2:
         return canvas.explain(ax, table.assign(note="there is only one layer"))
     rows = summaries.adjacent(at_last(of(table, statistic)))
+    # A line for a chance level far below would flatten the dip that this figure is about.
+    far = rows["chance"].max() < rows["value"].min() - 0.25
     for colour, entry, pooled in _poolings(rows):
-        curve(
-            ax,
-            range(len(layers) - 1),
-            over_seeds(pooled, "layer").reindex(layers[1:]),
-            colour,
-            entry,
-        )
+        line = over_seeds(pooled, "layer").reindex(layers[1:])
+        curve(ax, range(len(layers) - 1), line, colour, entry, chance=not far)
     name_ticks(ax.xaxis, [f"{short(a)}-{short(b)}" for a, b in pairwise(layers)])
-    ax.set(xlabel="Adjacent layers", ylabel=label, title=moment(rows))
+    chance = f"chance at most {rows['chance'].max():.2f}" if far else ""
+    ax.set(xlabel="Adjacent layers", ylabel=label, title=title(moment(rows), chance))
     canvas.legend(table)
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib import font_manager
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from layerscope.errors import InputError
 from layerscope.figures.canvas import Canvas
@@ -39,7 +40,7 @@ def style(look: dict[str, Any]) -> Any:
         settings = mpl.RcParams(
             sns.axes_style("ticks")
             | {
-                "axes.prop_cycle": mpl.cycler(color=sns.color_palette(look["palette"])),
+                "axes.prop_cycle": cycler(color=sns.color_palette(look["palette"])),
                 "axes.spines.top": False,
                 "axes.spines.right": False,
                 "font.family": _fonts(),

@@ -1,6 +1,7 @@
 """Points: samples, concepts, tokens and blocks."""
 
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -83,7 +84,7 @@ def _annotate(ax: Axes, x: np.ndarray, y: np.ndarray, texts: list[str]) -> None:
         best = int(room.argmax())
         taken += [spots[best] + (shift * half[0], 0) for shift in (-0.7, 0, 0.7)]
         dx, dy = sides[best]
-        align = {
+        align: dict[str, Any] = {
             "ha": ("center", "left", "right")[int(np.sign(dx))],
             "va": ("center", "bottom", "top")[int(np.sign(dy))],
         }

@@ -116,7 +116,10 @@ def _paper(section: str) -> str:
 FALLS = (
     "The fall in mean {} over blocks, from the first trained checkpoint to the last, is above 0."
 )
-DIP = "At the last checkpoint, a pair of adjacent blocks has {} lower by over 0.02 than a pair on each side of it, allowing for the search."
+DIP = (
+    "At the last checkpoint, a pair of adjacent blocks has {} lower by over 0.02 "
+    "than a pair on each side of it, allowing for the search."
+)
 CLAIMS = (
     Claim(
         "cka_falls",
@@ -169,7 +172,8 @@ CLAIMS = (
         "dimension_rises",
         _paper("4.3"),
         "Intrinsic dimension rises through training.",
-        "The rise in mean TwoNN over blocks, from the first trained checkpoint to the last, is above 0.",
+        "The rise in mean TwoNN over blocks, from the first trained checkpoint to the last, is "
+        "above 0.",
         "twonn_by_epoch",
         ("twonn",),
         partial(change, table="twonn", statistic="twonn"),
@@ -189,7 +193,8 @@ CLAIMS = (
         "dimension_peaks_midway",
         _paper("4.3"),
         "Dimension peaks at middle depth.",
-        "Mean TwoNN of the middle half of the blocks, minus that of the higher end block, is above 0.",
+        "Mean TwoNN of the middle half of the blocks, minus that of the higher end block, is above "
+        "0.",
         "twonn_by_layer",
         ("twonn",),
         peaks_in_the_middle,
@@ -227,7 +232,8 @@ CLAIMS = (
         "like_spectra_like_layers",
         _paper("1.1"),
         "Layers with like spectra have like representations.",
-        "Over pairs of blocks, the rank correlation of CKA with nearness in spectral entropy is above 0.5 (more, under 12 blocks).",
+        "Over pairs of blocks, the rank correlation of CKA with nearness in spectral entropy is "
+        "above 0.5 (more, under 12 blocks).",
         "spectra",
         ("spectrum", "cka"),
         spectra_predict_similarity,
@@ -236,7 +242,8 @@ CLAIMS = (
         "semantic_expansion",
         _paper("5.2"),
         "As dimension grows, layers hold more about the labels.",
-        "The smaller of the rise in mean probe accuracy and the relative rise in mean TwoNN is above 0.",
+        "The smaller of the rise in mean probe accuracy and the relative rise in mean TwoNN is "
+        "above 0.",
         "semantic_by_epoch",
         ("semantic", "twonn"),
         semantic_expansion,
@@ -246,7 +253,8 @@ CLAIMS = (
         "attention_changes_at_dip",
         _paper("7.3"),
         "Attention changes at the transition zone.",
-        "The step in attention entropy at the CKA dip, minus the upper quartile of the other steps, is above 0.",
+        "The step in attention entropy at the CKA dip, minus the upper quartile of the other "
+        "steps, is above 0.",
         "attention_by_layer",
         ("attention", "cka"),
         transition.attention_changes_there,
@@ -255,7 +263,8 @@ CLAIMS = (
         "similar_is_removable",
         _paper("7.5"),
         "A block that resembles its input can be skipped.",
-        "Over blocks, the rank correlation of that similarity with a small rise in loss is above 0.5 (more, under 12 blocks).",
+        "Over blocks, the rank correlation of that similarity with a small rise in loss is above "
+        "0.5 (more, under 12 blocks).",
         "redundancy_by_similarity",
         ("redundancy",),
         similar_is_removable,
@@ -264,7 +273,8 @@ CLAIMS = (
         "geometry_follows_curvature",
         _paper("7.4"),
         "Geometry changes when curvature does.",
-        "Between checkpoints, the sizes of the steps in log top eigenvalue and in log effective rank correlate above 0.5 (more, under 12 steps).",
+        "Between checkpoints, the sizes of the steps in log top eigenvalue and in log effective "
+        "rank correlate above 0.5 (more, under 12 steps).",
         "curvature",
         ("optimization", "spectrum"),
         follows_curvature,

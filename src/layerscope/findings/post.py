@@ -70,7 +70,8 @@ CLAIMS = (
         "clusters_sharpen",
         SOURCE,
         "Clusters sharpen with depth.",
-        "Pairwise separability with an intercept is higher in the last third of the blocks than in the first.",
+        "Pairwise separability with an intercept is higher in the last third of the blocks than in "
+        "the first.",
         "separability_pairwise",
         ("separability",),
         sharpen,
@@ -89,7 +90,8 @@ CLAIMS = (
         "separable_in_2d",
         SOURCE,
         "Labels are separable in two dimensions.",
-        "At the last block, pairwise separability with an intercept is above 0.9, and 0.05 above chance.",
+        "At the last block, pairwise separability with an intercept is above 0.9, and 0.05 above "
+        "chance.",
         "separability_pairwise",
         ("separability",),
         separable,
@@ -98,7 +100,8 @@ CLAIMS = (
         "clusters_from_context",
         SOURCE,
         "The clusters come from the context.",
-        "Shuffling the prompt's labels lowers pairwise separability in the last third of the blocks by over 0.05.",
+        "Shuffling the prompt's labels lowers pairwise separability in the last third of the "
+        "blocks by over 0.05.",
         "separability_pairwise",
         ("separability", "controls"),
         from_context,

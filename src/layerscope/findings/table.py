@@ -26,7 +26,8 @@ AGREEMENT = {
     "source": "TGO-II 5.4",
     "statement": "The CKA dip holds across seeds and poolings.",
     "rule": "With two or more seeds, every seed and pooling has a clear dip, all within one block. "
-    "Dips further apart, or one that is clearly absent, refute it. The effect is the share that agree.",
+    "Dips further apart, or one that is clearly absent, refute it. The effect is the share that "
+    "agree.",
     "figure": "cka_adjacent",
 }
 

@@ -102,7 +102,8 @@ def agreement(tables: Tables, seeds: list[int], poolings: list[str]) -> dict[str
     holds = together == len(found) and len(seeds) > 1
     share = proportion(together / len(found), len(found))
     where = (
-        f"seed {seed} {pooling}: {'after ' + dip.between[0] if dip.verdict == SUPPORTED else 'no clear dip'}"
+        f"seed {seed} {pooling}: "
+        f"{'after ' + dip.between[0] if dip.verdict == SUPPORTED else 'no clear dip'}"
         for (seed, pooling), dip in found.items()
     )
     result = NOT_SUPPORTED if refuted else SUPPORTED if holds else INCONCLUSIVE

@@ -15,6 +15,7 @@ Chance permutes the labels.
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from scipy.spatial.distance import pdist
@@ -39,7 +40,8 @@ def measure(view: View, neighbours: int, penalty: float) -> Iterator[Row]:
         yield row("probe", attempt(probe.accuracy, x, classes, len(shuffled), penalty))
         yield row("purity", attempt(purity, x, classes, neighbours))
         yield row("label_alignment", attempt(alignment, x, classes, view.intervals))
-        margins = chances = np.full(len(SCATTER), np.nan)
+        margins: Any = np.full(len(SCATTER), np.nan)
+        chances = margins
         if view.intervals and len(y) >= 8:
             margins = split_half_margin(lambda part: scatter(y[part], classes[part]), len(y))
             chances = np.mean([scatter(y, other) for other in shuffled], axis=0)

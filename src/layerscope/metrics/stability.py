@@ -47,7 +47,9 @@ def settling(numbers: list[int], to_last: list[Estimate]) -> Estimate:
         unsettled = np.flatnonzero(~(np.array(values[:-1]) >= SETTLED))
         return float(numbers[unsettled[-1] + 1 if len(unsettled) else 0])
 
-    value, low, high = (moment([each[i] for each in to_last]) for i in range(3))
+    value, low, high = (
+        moment([getattr(each, name) for each in to_last]) for name in ("value", "low", "high")
+    )
     note = to_last[-1].note or (
         "still moving at the last checkpoint" if value == numbers[-1] else ""
     )

@@ -8,12 +8,12 @@ from huggingface_hub import errors
 from layerscope.errors import InputError
 
 ADVICE = {
-    errors.GatedRepoError: "it is gated. Accept its terms on huggingface.co, then run `hf auth login`",
+    errors.GatedRepoError: "it is gated. Accept its terms on the hub, and run `hf auth login`",
     errors.RevisionNotFoundError: "the hub has no such revision",
-    errors.RepositoryNotFoundError: "it is neither a folder nor a model on the hub that you may read",
+    errors.RepositoryNotFoundError: "it is not a folder, nor a hub model that you may read",
     errors.HFValidationError: "it is neither a folder nor a name on the hub",
-    errors.LocalEntryNotFoundError: "the model hub is out of reach, and the model is not in the local "
-    "cache. Run again when it can be reached, or name a local folder",
+    errors.LocalEntryNotFoundError: "the model hub is out of reach, and the model is not in the "
+    "local cache. Run again when it can be reached, or name a local folder",
 }
 
 

@@ -143,7 +143,8 @@ def inspect(
         moments = seen.get((module, is_input), [])
         if len(moments) != 1:
             raise InputError(
-                f"`{paths[module]}` runs {len(moments)} times in a pass, so it cannot be a layer. Name others under `layers`."
+                f"`{paths[module]}` runs {len(moments)} times in a pass, so it cannot be a layer. "
+                "Name others under `layers`."
             )
         value = events[moments[0]][2]
         if value.ndim == 0 or len(value) != 1:

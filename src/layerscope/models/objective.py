@@ -124,7 +124,7 @@ def fitted_head(subject: Subject) -> tuple[Callable[[Batch], torch.Tensor], list
 
 @contextmanager
 def logits_only_at(model: Any, rows: torch.Tensor, positions: torch.Tensor) -> Iterator[None]:
-    """Have a language model's head see these tokens alone, so that its logits are 1 x tokens x V."""
+    """Have a language model's head see only these tokens. Its logits are then 1 x tokens x V."""
     with model.get_output_embeddings().register_forward_pre_hook(
         lambda _, args: args[0][rows, positions][None]
     ):

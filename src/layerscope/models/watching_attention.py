@@ -85,5 +85,6 @@ def require_attention(reading: Reading, samples: Samples, metric: str) -> None:
     )
     if not (shapes and whole and [block for block, _ in shapes] == network.blocks):
         raise InputError(
-            f"the metric `{metric}` does not apply: this model's blocks do not each attend once over all tokens."
+            f"the metric `{metric}` does not apply: this model's blocks do not each attend once "
+            "over all tokens."
         )

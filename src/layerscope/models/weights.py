@@ -5,6 +5,7 @@ import pickle
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -24,7 +25,7 @@ def read_weights(path: Path, ema: bool, trust_code: bool) -> State:
         path = next(
             (path / name for name in FOLDER_FILES if (path / name).exists()), path / FOLDER_FILES[0]
         )
-    content = _read(path, trust_code)
+    content: Any = _read(path, trust_code)
     if ema:
         averaged = [content[key] for key in EMA if content.get(key) is not None]
         inline = {
@@ -66,7 +67,8 @@ def _read(path: Path, trust_code: bool) -> Mapping[str, object]:
     ) as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise InputError(
-                f"{path} is a pickle that runs its own code. If you trust it, set `model.trust_code: true`."
+                f"{path} is a pickle that runs its own code. If you trust it, set "
+                "`model.trust_code: true`."
             ) from None
         raise damaged(path, error) from None
     content = content.state_dict() if isinstance(content, torch.nn.Module) else content

@@ -8,7 +8,7 @@ CHUNK = 2**21
 
 
 def token_covariance(tokens: Array, center: str) -> Array:
-    """The mean over samples (N x T x D) of Z Z^T / (D - 1), where Z is a sample's centred tokens."""
+    """The mean over samples (N x T x D) of Z Z^T / (D - 1), for a sample's centred tokens Z."""
     xp, (count, size, width) = namespace(tokens), tokens.shape
     axis, step = 2 if center == "features" else 0, max(1, CHUNK // (size * width))
     scale = max(abs(float(tokens[0].max())), abs(float(tokens[0].min()))) or 1.0

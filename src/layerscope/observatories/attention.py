@@ -22,11 +22,13 @@ from layerscope.measuring import Row, row
 from layerscope.models.network import Layer
 from layerscope.models.subject import Subject
 from layerscope.models.tally import Tally
-from layerscope.models.watching_attention import watching_attention
+from layerscope.models.watching_attention import require_attention, watching_attention
 
 
 def observe(subject: Subject, samples: int, examples: int) -> Iterator[Row]:
-    network, tally, rollouts = subject.network, Tally(), []
+    require_attention(subject.reading, subject.samples, "attention")
+    network, tally = subject.network, Tally()
+    rollouts: list[Row] = []
     flow: torch.Tensor | None = None
 
     def reduce(block: Layer, weights: torch.Tensor) -> None:

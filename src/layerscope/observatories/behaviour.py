@@ -6,7 +6,7 @@ is computed once, and logits are computed only where a label's token is predicte
 
 import copy
 from collections.abc import Iterator
-from os.path import commonprefix
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from layerscope.models.loading import text_reader
 from layerscope.models.objective import logits_only_at
 from layerscope.models.subject import Subject
 from layerscope.numerics.intervals import proportion
+from layerscope.series import common_start
 
 CACHED_TOKENS = 8192
 """Per batch, since each query gets its own copy of the prefix's keys and values."""
@@ -76,10 +77,13 @@ def log_probabilities(
     """Of each label's tokens, from the first in which the labels differ: queries x labels."""
     tokens, device = candidates(reader, task, examples), model.device
     reader.require_fit(max(len(each) for query in tokens for each in query))
-    starts = [max(len(commonprefix(query)), 1) for query in tokens]  # type: ignore[arg-type]
-    shared = min(len(commonprefix([query[0] for query in tokens])), min(starts) - 1)  # type: ignore[arg-type]
+    starts = [max(len(common_start(query)), 1) for query in tokens]
+    shared = min(len(common_start([query[0] for query in tokens])), min(starts) - 1)
     prefix = torch.tensor([tokens[0][0][:shared]], device=device)
-    cache = model.base_model(prefix, use_cache=True).past_key_values if shared else None
+    # transformers is renaming this argument, model by model.
+    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+    cache = model.base_model(prefix, use_cache=True).get(keyword) if shared else None
+    shared = shared if hasattr(cache, "batch_repeat_interleave") else 0  # recurrent models
 
     # Labels of one token share their input, so a query is then a single short sequence.
     needs: dict[tuple[int, ...], list[tuple[int, int, int, int]]] = {}
@@ -97,13 +101,13 @@ def log_probabilities(
             [(r, *need) for r, each in enumerate(batch) for need in needs[each]]
         ).T
         places, place = np.unique([rows, positions], axis=1, return_inverse=True)
-        ids = torch.nn.utils.rnn.pad_sequence(
+        padded = torch.nn.utils.rnn.pad_sequence(
             [torch.tensor(each) for each in batch], batch_first=True
         )
-        if past := copy.deepcopy(cache):
+        if (past := copy.deepcopy(cache) if shared else None) is not None:
             past.batch_repeat_interleave(len(batch))
         with logits_only_at(model, *torch.tensor(places, device=device)):
-            logits = model(ids.to(device), past_key_values=past).logits[0]
+            logits = model(padded.to(device), **{keyword: past}).logits[0]
         np.add.at(
             scores, (queries, labels), logits.float().log_softmax(1)[place, targets].cpu().numpy()
         )

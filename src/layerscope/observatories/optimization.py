@@ -13,6 +13,7 @@ slice_loss          on a plane of two random, filter-normalised directions (Li e
 import math
 from collections.abc import Iterable, Iterator
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,8 +55,8 @@ class Surface:
             for batch in self.subject.reading.batches(part, budget):
                 yield self.goal.score(batch, part)[0].sum() / sum(map(len, parts))
 
-    def _derivative(self, value: torch.Tensor, **options: bool) -> torch.Tensor:
-        return flat(torch.autograd.grad(value, self.parameters, materialize_grads=True, **options))  # type: ignore[arg-type]
+    def _derivative(self, value: torch.Tensor, **options: Any) -> torch.Tensor:
+        return flat(torch.autograd.grad(value, self.parameters, materialize_grads=True, **options))
 
     def gradient(self, part: Samples) -> torch.Tensor:
         return sum(self._derivative(loss) for loss in self._losses([part]))  # type: ignore[return-value]

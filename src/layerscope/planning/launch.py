@@ -1,5 +1,6 @@
 """What the Snakefile does before Snakemake builds its graph."""
 
+import os
 import shlex
 import sys
 import time
@@ -10,18 +11,19 @@ from typing import Any
 from layerscope import locking
 from layerscope.config.loading import load_study
 from layerscope.errors import InputError
-from layerscope.files import manifest_holds, read_json
+from layerscope.files import manifest_holds, read_json, write_json
 from layerscope.jobs import failures
-from layerscope.planning.code import fingerprint
-from layerscope.planning.run import RESULTS, RunPlan
+from layerscope.planning.run import RESULTS, RunPlan, training_code
 from layerscope.planning.study import StudyPlan
 
 STARTED = time.time()
 LOGS = RESULTS / "logs"
 
 
-def training_code() -> str:
-    return fingerprint("layerscope.training.loop", "layerscope.stages.decode")
+def prefer_in_jobs(source: Path) -> None:
+    """Have jobs run this checkout's code, whatever is installed. Under conda, Snakemake drops
+    PYTHONPATH and hands the launcher's path to every script itself."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source), os.getenv("PYTHONPATH")]))
 
 
 def launch(
@@ -38,8 +40,10 @@ def launch(
                 "another run is at work in this folder. Wait for it, or stop it, and run again."
             )
         plan.check_inputs()
-        if alone:
-            forget_stale(plan, _is_unknown_to_snakemake())
+        for run in plan.runs.values() if alone else ():
+            recheck_if_in_doubt(run)
+    except OSError as error:
+        sys.exit(f"Error: {error}")
     except InputError as error:
         sys.exit(f"Error: {error}")
     for run in plan.runs.values():
@@ -48,31 +52,17 @@ def launch(
     return plan
 
 
-def _is_unknown_to_snakemake() -> bool:
-    """Whether the results came without Snakemake's record of their settings, as when moved."""
-    ours, theirs = RESULTS / ".origin", locking.STATE / "origin"
-    return not (ours.exists() and theirs.exists() and ours.read_text() == theirs.read_text())
-
-
-def forget_stale(plan: StudyPlan, everything: bool) -> None:
-    """Remove manifests that cannot be trusted, so that their jobs run and check file by file."""
-    for run in plan.runs.values():
-        for manifest in map(Path, run.description + run.trained() + run.extracted):
-            if not manifest_holds(manifest):
-                manifest.unlink(missing_ok=True)
-    if everything:
-        for pattern in (
-            "*/run.json",
-            "*/cache/decoded/*.json",
-            "*/activations/*/part_*.json",
-            "*/checkpoints/*/seed_*.json",
-        ):
-            for manifest in RESULTS.glob(pattern):
-                manifest.unlink()
-        RESULTS.mkdir(exist_ok=True)
-        origin = uuid.uuid4().hex
-        for mark in (RESULTS / ".origin", locking.STATE / "origin"):
-            mark.write_text(origin)
+def recheck_if_in_doubt(run: RunPlan) -> None:
+    """Snakemake does not see the files behind a manifest, and it trusts results that come without
+    its record of their settings, as moved ones do. Jobs that recheck keep all that is current."""
+    origin = locking.STATE / "origin"
+    if not origin.exists():
+        write_json(origin, uuid.uuid4().hex)
+    known = run.recheck.exists() and read_json(run.recheck)[0] == read_json(origin)
+    manifests = [Path(name) for name in run.description + run.extracted]
+    present = [manifest for manifest in manifests if manifest.exists()]
+    if not known or not all(map(manifest_holds, present)):
+        write_json(run.recheck, [read_json(origin), uuid.uuid4().hex])
 
 
 def notices(run: RunPlan) -> list[str]:

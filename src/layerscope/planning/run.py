@@ -1,8 +1,4 @@
-"""One run's files, and the arguments of each of its jobs.
-
-A job's arguments are everything that it depends on, its code's fingerprint included. Snakemake
-holds them as one parameter and reruns the job when they change.
-"""
+"""One run's files, and what each of its jobs is given and depends on."""
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -13,16 +9,20 @@ from layerscope import series
 from layerscope.config.catalog import FIGURES, METRICS
 from layerscope.config.schema import Run
 from layerscope.files import digest, stamp
+from layerscope.jobs import Job
 from layerscope.planning.code import fingerprint
 from layerscope.planning.inputs import contents, data_digest, model_digest
 from layerscope.series import Checkpoint
 
 RESULTS = Path("results")
-Job = dict[str, Any]
 
 
 def stage(name: str, *modules: str) -> str:
     return fingerprint(f"layerscope.stages.{name}", *modules)
+
+
+def training_code() -> str:
+    return fingerprint("layerscope.training.loop")
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,15 @@ class RunPlan:
 
     @cached_property
     def data_key(self) -> str | None:
-        return self.run.data and data_digest(self.run.data, self.folder / "cache/digests.json")
+        return (
+            data_digest(self.run.data, self.folder / "cache/digests.json")
+            if self.run.data
+            else None
+        )
 
     @cached_property
     def model_key(self) -> str | None:
-        return self.run.model and model_digest(self.run.model)
+        return model_digest(self.run.model) if self.run.model else None
 
     @cached_property
     def probe_key(self) -> str:
@@ -106,6 +110,18 @@ class RunPlan:
     def description(self) -> list[str]:
         return [str(self.folder / "run.json")] if self.run.model else []
 
+    @property
+    def recheck(self) -> Path:
+        """The root of this run's jobs. Rewriting it has them all verify what they have kept."""
+        return self.folder / "cache/recheck"
+
+    def training_inputs(self, seed: int) -> list[str]:
+        """None once the seed is trained, so that a new probe set or an upgrade never touches it."""
+        if Path(str(self.checkpoints(seed)[-1].path)).exists():
+            return []
+        parts = (f"{part}.{end}" for part in ("training", "validation") for end in ("json", "npy"))
+        return [*self.description, *(f"{self.folder}/cache/decoded/{part}" for part in parts)]
+
     def trained(self, *seeds: int) -> list[str]:
         if not self.run.train:
             return []
@@ -154,41 +170,43 @@ class RunPlan:
 
     # Jobs
 
-    def _settings(self, *names: str) -> Job:
-        settings = {name: self.run.model_dump(include={name})[name] for name in names}
-        if settings.get(
-            "model"
-        ):  # a job is told its checkpoints, so a growing series changes no other
+    def _settings(self, *names: str) -> dict[str, Any]:
+        settings = self.run.model_dump(include=set(names))
+        # A job is told its own checkpoints, so that a growing series changes no other job.
+        if settings.get("model"):
             settings["model"] |= {"checkpoints": None, "revisions": None}
         return settings
 
-    def stated_settings(self) -> Job:
+    def stated_settings(self) -> dict[str, Any]:
         """For the report: what the user chose, and every setting of training and of the metrics."""
         stated = self.run.model_dump(exclude_defaults=True) | {"metrics": self.metrics}
         full = self._settings("samples", "train", *self.metrics)
         return stated | {name: value for name, value in full.items() if value}
 
     def probe_job(self) -> Job:
-        return self._settings("model", "data", "samples", "probe_seed") | {
-            "first": asdict(self.checkpoints(0)[0]) if not self.run.train else None,
-            "key": self.probe_key,
-        }
+        first = None if self.run.train else asdict(self.checkpoints(0)[0])
+        settings = self._settings("model", "data", "samples", "probe_seed")
+        return Job({"probe": settings | {"first": first, "key": self.probe_key}})
 
     def prepare_job(self) -> Job:
-        return self._settings("pooling", "layers", "token_moments", "train") | {
-            "probe": self.probe_job(),
-            "checks": {name: METRICS[name].checks for name in self.metrics if METRICS[name].checks},
-            "files": len(self.checkpoints(0)) * len(self.seeds),
-            "code": stage("prepare"),
-        }
+        settings = self._settings("pooling", "layers", "token_moments") | self.probe_job().arguments
+        checks = {name: METRICS[name].checks for name in self.metrics}
+        files = len(self.checkpoints(0)) * len(self.seeds)
+        return Job(settings, stage("prepare"), {"checks": checks, "files": files})
 
     def decode_job(self) -> Job:
-        return self._settings("model", "data") | {"key": digest(self.data_key, stage("decode"))}
+        return Job(
+            {}, (self.model_key, self.data_key, stage("decode")), self._settings("model", "data")
+        )
 
     def train_job(self, seed: int) -> Job:
-        job = self._settings("model", "train")
-        job["train"]["seeds"] = [seed]
-        return job
+        """Its output's path holds all that it depends on."""
+        settings = self._settings("model", "train")
+        settings["train"]["seeds"] = [seed]
+        return Job({}, advisory=settings | {"code": training_code()})
+
+    def scores_job(self) -> Job:
+        return Job({}, (self.trained(), stage("scores")))
 
     def extract_job(self, seed: int, part: int) -> Job:
         size = self.run.checkpoints_per_job
@@ -196,30 +214,28 @@ class RunPlan:
         job = self._settings("pooling", "layers") | {"checkpoints": checkpoints}
         if self.run.model:
             job |= self._settings("model", "token_moments", "batch_size") | {"seed": seed}
-            return job | {"key": digest(self.probe_key, stage("extract"))}
+            return Job(job | {"key": digest(self.probe_key, stage("extract"))})
         labels = [Path(self.run.labels).expanduser()] if self.run.labels else []
         labelled = contents(labels, self.folder / "cache/digests.json")
-        return job | {"labels": self.run.labels, "key": digest(labelled, stage("ingest"))}
+        return Job(job | {"labels": self.run.labels, "key": digest(labelled, stage("ingest"))})
 
     def metric_job(self, metric: str) -> Job:
-        spec = METRICS[metric]
-        job = {
-            "module": spec.module,
-            "settings": getattr(self.run, metric).model_dump(exclude={"checkpoints"}),
-        }
-        chosen = self.chosen(metric)
+        spec, chosen = METRICS[metric], self.chosen(metric)
+        settings = getattr(self.run, metric).model_dump(exclude={"checkpoints"})
+        job = {"module": spec.module, "settings": settings}
         if spec.reads == "activations":
-            job |= {"numbers": chosen, "device": self.run.metrics_device}
-            return job | self._settings("intervals") | {"code": stage("measure", spec.module)}
+            job |= self._settings("intervals") | {"numbers": chosen, "checks": spec.checks}
+            job["code"] = stage("measure", spec.module)
+            return Job(job, self.extracted, {"device": self.run.metrics_device})
         steps = []
         for seed in self.seeds:
-            every = self.checkpoints(seed)
-            wanted = [each for each in every if each.number in chosen]
+            every = [asdict(each) for each in self.checkpoints(seed)]
+            wanted = [each for each in every if each["number"] in chosen]
             # Each is compared with the one measured before it; the first, with its predecessor.
-            earlier = [*[None, *every][every.index(wanted[0]) :][:1], *wanted]
-            steps += [
-                (seed, asdict(now), before and asdict(before))
-                for now, before in zip(wanted, earlier, strict=False)
-            ]
+            earlier = [[None, *every][every.index(wanted[0])], *wanted]
+            steps += [(seed, now, before) for now, before in zip(wanted, earlier, strict=False)]
         job |= self._settings("model", "batch_size") | {"steps": steps}
-        return job | {"key": digest(self.probe_key, stage("observe", spec.module))}
+        return Job(job | {"key": digest(self.probe_key, stage("observe", spec.module))})
+
+    def judge_job(self) -> Job:
+        return Job({}, (self.tables, stage("judge")))

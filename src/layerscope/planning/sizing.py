@@ -1,18 +1,47 @@
-"""How many threads each kind of job can use on this machine."""
+"""How many threads and GPUs each kind of job asks for."""
 
-from layerscope.planning.machine import gpu_count
-from layerscope.planning.run import RunPlan
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+from layerscope.config.schema import Run
 
 LARGE_PROBE = 5000
+MOST_THREADS = 32
 
 
-def threads(plan: RunPlan, kind: str, cores: int) -> int:
-    """Small jobs are mostly start-up, so they share the machine and large ones fill it."""
-    run = plan.run
-    small = "samples" not in run.traits
-    if kind == "measure":
-        return cores if run.samples >= LARGE_PROBE and not small else max(cores // 4, 1)
-    if run.model and run.model.device != "cpu" and gpu_count():
-        processes = run.train.processes if run.train and kind == "train" else 1
-        return max(cores * processes // gpu_count(), 1)
-    return max(cores // 2, 1) if small else cores
+def local_gpus() -> int:
+    """Counted without torch, which the launcher may not have."""
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    present = sum(line.startswith("GPU ") for line in listing.splitlines())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0," * present).split(",")
+    return min(present, sum(name not in ("", "-1") for name in visible))
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What Snakemake may use at once. A job's kind is `train`, `model`, `decode` or `measure`."""
+
+    cores: int
+    gpus: int
+
+    def gpus_for(self, run: Run, kind: str) -> int:
+        if kind == "measure":
+            return min(run.metrics_device == "cuda", self.gpus)
+        if kind == "decode" or not run.model or run.model.device == "cpu":
+            return 0
+        return min(run.train.processes if run.train and kind == "train" else 1, self.gpus)
+
+    def threads_for(self, run: Run, kind: str) -> int:
+        """Small jobs are mostly start-up, so they share the machine. Large ones fill it."""
+        small, share = "samples" not in run.traits, 1.0
+        if kind == "measure":
+            share = 1 if run.samples >= LARGE_PROBE and not small else 1 / 8
+        elif gpus := self.gpus_for(run, kind):
+            share = gpus / self.gpus / 2  # the other half measures what is already extracted
+        elif small:
+            share = 1 / 2
+        return max(int(min(self.cores, MOST_THREADS) * share), 1)

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from layerscope.config.catalog import COMPARISONS, FIGURES, METRICS
+from layerscope.config.catalog import COMPARISONS, FIGURES, Figure
 from layerscope.config.schema import Study
 from layerscope.errors import InputError, unknown
-from layerscope.files import digest
-from layerscope.planning.run import RESULTS, Job, RunPlan, stage
+from layerscope.jobs import Job
+from layerscope.planning.code import PACKAGE
+from layerscope.planning.run import RESULTS, RunPlan, stage
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class StudyPlan:
     def targets(self) -> list[str]:
         files = [str(RESULTS / "report.html"), *self.images(*self.study.figures.formats)]
         for plan in self.runs.values():
-            # Naming the manifests has Snakemake remake any that `forget_stale` removed.
+            # Snakemake remakes a missing file only if it is named.
             files += [
                 *plan.description,
                 *plan.trained(),
@@ -60,46 +62,44 @@ class StudyPlan:
             ]
         return files
 
-    def figure_job(self, figure: str, pair: str | None = None) -> Job:
-        spec = COMPARISONS[figure] if pair else FIGURES[figure][1]
-        options = spec.options | (
-            {"sides": [f"Layer of {p.name}" for p in self.pairs[pair]]} if pair else {}
+    def figure_job(self, run: str, figure: str) -> Job:
+        return self._drawing(FIGURES[figure][1], {}, self[run].figure_tables(figure))
+
+    def comparison_figure_job(self, pair: str, figure: str) -> Job:
+        sides = [f"Layer of {plan.name}" for plan in self.pairs[pair]]
+        return self._drawing(COMPARISONS[figure], {"sides": sides}, [])
+
+    def _drawing(self, figure: Figure, options: dict[str, Any], tables: list[str]) -> Job:
+        code = stage("draw", f"layerscope.figures.{figure.draw.split('.')[0]}")
+        look = self.study.figures.look(figure.name)
+        return Job(
+            {"function": figure.draw, "options": figure.options | options, "look": look},
+            (code, tables),
         )
-        code = stage("draw", f"layerscope.figures.{spec.draw.split('.')[0]}")
-        return {
-            "function": spec.draw,
-            "options": options,
-            "look": self.study.figures.look(figure),
-            "code": code,
-        }
 
     def compare_job(self, pair: str, metric: str) -> Job:
-        first = self.pairs[pair][0].metric_job(metric)
-        return {name: first[name] for name in ("module", "settings", "intervals")} | {
-            "code": stage("compare", METRICS[metric].module)
-        }
+        first, second = self.pairs[pair]
+        job = first.metric_job(metric).arguments
+        watched = stage("compare", job["module"]), first.extracted, second.extracted
+        return Job({name: job[name] for name in ("module", "settings", "intervals")}, watched)
 
     def report_inputs(self) -> list[str]:
-        runs = self.runs.values()
-        return self.images("png") + [
-            f for plan in runs for f in (plan.findings, *plan.tables, *plan.extracted)
-        ]
+        files = ([plan.findings, *plan.tables, *plan.extracted] for plan in self.runs.values())
+        return self.images("png") + [file for own in files for file in own]
 
     def report_job(self) -> Job:
-        captions = {name: figure.caption for name, (_, figure) in FIGURES.items()}
-        captions |= {name: figure.caption for name, figure in COMPARISONS.items()}
-        images = [(path, captions[Path(path).stem]) for path in self.images("png")]
-        runs = {
-            name: {
-                "settings": plan.stated_settings(),
-                "tables": plan.tables,
-                "manifests": plan.extracted,
-            }
+        figures = {name: figure for name, (_, figure) in FIGURES.items()} | COMPARISONS
+        images = [(path, figures[Path(path).stem].caption) for path in self.images("png")]
+        runs = [
+            (
+                name,
+                {
+                    "settings": plan.stated_settings(),
+                    "tables": plan.tables,
+                    "manifests": plan.extracted,
+                },
+            )
             for name, plan in self.runs.items()
-        }
-        pages = sorted((Path(__file__).parents[1] / "report").glob("page.*"))
-        return {
-            "runs": list(runs.items()),
-            "images": images,
-            "code": stage("report") + digest([p.read_text("utf-8") for p in pages]),
-        }
+        ]
+        pages = [page.read_text("utf-8") for page in sorted(PACKAGE.glob("report/page.*"))]
+        return Job({"runs": runs, "images": images}, (stage("report"), pages))

@@ -28,7 +28,7 @@ def _thinned(table: pd.DataFrame, per_row: int) -> list[tuple[str, pd.DataFrame]
 
 def _rounded(values: Any, digits: int) -> Any:
     values = np.asarray(values, float).round(digits)
-    return np.where(np.isnan(values), None, values).tolist()  # type: ignore[call-overload]
+    return np.where(np.isnan(values), np.array(None), values).tolist()
 
 
 def heatmaps(name: str, table: pd.DataFrame) -> list[dict[str, Any]]:

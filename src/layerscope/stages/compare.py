@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from itertools import combinations, product
 from pathlib import Path
@@ -17,7 +18,6 @@ def compare(
     module: str,
     settings: dict[str, Any],
     intervals: bool,
-    code: str,
     first: list[Path],
     second: list[Path],
     table: Path,
@@ -30,9 +30,7 @@ def compare(
         for poolings in shared or [(a.poolings[0], b.poolings[0])]:
             sides = {"a": a.view(poolings[0]).layers, "b": b.view(poolings[1]).layers}
             names = [side + name for side, layers in sides.items() for name in layers]
-            both = View(
-                Lazy(names, lambda name, sides=sides: sides[name[0]][name[1:]]), intervals=intervals
-            )  # type: ignore[misc]
+            both = View(Lazy(names, partial(_fetch, sides)), intervals=intervals)
             keys = {
                 "seed": a.keys["seed"],
                 "pooling": " and ".join(dict.fromkeys(poolings)),
@@ -66,3 +64,7 @@ def compare(
         )
         pairs = combinations(ours, 2) if first == second else product(ours, theirs)
         write_table(table, tidy(each for a, b in pairs for each in between(a, b)))
+
+
+def _fetch(sides: dict[str, Any], name: str) -> Any:
+    return sides[name[0]][name[1:]]

@@ -14,7 +14,7 @@ from layerscope.errors import InputError
 from layerscope.models.loading import image_preprocess, load_model
 
 
-def decode(model: Model, data: Data, key: str, training: Path, validation: Path) -> None:
+def decode(model: Model, data: Data, training: Path, validation: Path) -> None:
     corpus = open_corpus(data)
     if len(corpus.classes) < 2 or not corpus.train:
         raise InputError("training needs training images in two or more class folders.")

@@ -12,7 +12,6 @@ def draw(
     function: str,
     options: dict[str, Any],
     look: dict[str, Any],
-    code: str,
     tables: list[Path],
     image: Path,
 ) -> None:

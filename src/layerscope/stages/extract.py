@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from layerscope.config.sections import Model
 from layerscope.data.samples import Samples, load_samples
-from layerscope.files import digest, write_manifest
+from layerscope.disk import require_space
+from layerscope.files import digest, read_json, write_manifest
 from layerscope.models.collecting import collect
 from layerscope.models.devices import claim
 from layerscope.models.loading import load_model
@@ -42,6 +43,8 @@ def extract(
     }
     stale = [path for path in files if not is_current(path, wanted[path])]
     print(f"Extracting {len(stale)} of {len(files)} checkpoint(s) into {manifest.parent}.")
+    size = read_json(probe.parents[1] / "run.json")["snapshot_bytes"]
+    require_space(manifest, size * sum(not path.exists() for path in stale), "Extraction")
     with tqdm(
         total=len(stale) * len(samples), desc="extracting", unit="sample", delay=3, mininterval=1
     ) as bar:

@@ -28,7 +28,8 @@ def ingest(
     stale = [path for path in files if not is_current(path, wanted[path])]
     size = sum(Path(str(files[path].path)).stat().st_size for path in stale)
     print(
-        f"Reading {len(stale)} of {len(files)} file(s) into {manifest.parent}: about {readable(size)}."
+        f"Reading {len(stale)} of {len(files)} file(s) into {manifest.parent}: about "
+        f"{readable(size)}."
     )
     require_space(manifest, size, "A copy of the activations")
     given = arrays.read_labels(Path(labels).expanduser()) if labels else None

@@ -24,6 +24,7 @@ def measure(
     module: str,
     settings: dict[str, Any],
     numbers: list[int | None],
+    checks: list[str],
     intervals: bool,
     device: str,
     code: str,
@@ -63,6 +64,10 @@ def measure(
         opened = [stack.enter_context(open_snapshot(file)) for file in files]
         snapshots = [each for each in opened if each.keys["checkpoint"] in numbers]
         require_same_samples(snapshots)
+        if "labels" in checks and len(set(snapshots[0].labels or ())) < 2:
+            raise InputError(
+                f"the metric `{table.stem}` does not apply: the data has no two labels."
+            )
         groups = defaultdict(list)
         for each in snapshots:
             whole = hasattr(metric, "measure_series")

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from layerscope.config.sections import Train
 from layerscope.data.samples import Samples, load_samples
 from layerscope.disk import readable, require_space, used
 from layerscope.errors import InputError
@@ -21,10 +20,8 @@ def prepare(
     pooling: list[str] | None,
     layers: list[str] | None,
     token_moments: bool,
-    train: Train | None,
     checks: dict[str, list[str]],
     files: int,
-    code: str,
     description: Path,
 ) -> None:
     folder, module = description.parent, probe.module()
@@ -46,17 +43,21 @@ def prepare(
         if "attention" in needs:
             require_attention(reading, samples, metric)
 
-    size = files * _snapshot_bytes(network, samples, len(poolings), token_moments)
-    if train:
+    each = _snapshot_bytes(network, samples, len(poolings), token_moments)
+    size = files * each
+    if probe.first is None:  # trained here
         weights = sum(tensor.nbytes for tensor in module.state_dict().values())
         size += (files + 4) * weights + 1.31 * samples.facts["total"] * _image_bytes(samples)
     print(
-        f"{folder.name}: {files} checkpoint(s) x {len(samples)} samples x {len(network.layers)} layers will take about {readable(size)}."
+        f"{folder.name}: {files} checkpoint(s) x {len(samples)} samples x {len(network.layers)} "
+        f"layers will take about {readable(size)}."
     )
     require_space(description, size - used(folder), f"The run {folder.name}")
     facts: dict[str, Any] = {"layers": {layer.name: layer.path for layer in network.layers}}
     kept = [path, path.with_suffix(".npy")] if samples.pixels is not None else [path]
-    write_manifest(description, kept, poolings=poolings, samples=len(samples), bytes=size, **facts)
+    write_manifest(
+        description, kept, poolings=poolings, samples=len(samples), snapshot_bytes=each, **facts
+    )
 
 
 def _is_current(path: Path, key: str) -> bool:

@@ -17,7 +17,7 @@ from layerscope.tables import read_table
 
 
 def report(
-    runs: list[tuple[str, dict[str, Any]]], images: list[tuple[Path, str]], code: str, page: Path
+    runs: list[tuple[str, dict[str, Any]]], images: list[tuple[Path, str]], page: Path
 ) -> None:
     figures: dict[str, dict[str, Any]] = {}
     for path, caption in images:

@@ -8,7 +8,7 @@ from layerscope.numerics.intervals import proportion
 from layerscope.tables import tidy, write_table
 
 
-def scores(code: str, manifests: list[Path], table: Path) -> None:
+def scores(manifests: list[Path], table: Path) -> None:
     rows = []
     for manifest in map(read_json, manifests):
         for epoch, record in enumerate(manifest["records"]):

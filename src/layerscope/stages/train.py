@@ -56,7 +56,8 @@ def train(
 
 def _torchrun(job: dict[str, Any], processes: int) -> None:
     # Under conda this package is importable only through a path that Snakemake appended.
-    entry = f"import sys; sys.path.append(sys.argv[1]); import {worker.__name__} as w; w.main(sys.argv[2])"
+    entry = f"import sys; sys.path.append(sys.argv[1]); import {worker.__name__} as worker; "
+    entry += "worker.main(sys.argv[2])"
     threads = max(int(os.environ.get("OMP_NUM_THREADS", processes)) // processes, 1)
     with TemporaryDirectory() as scratch:
         cause = Path(scratch) / "cause"

@@ -32,7 +32,8 @@ class Archive:
             1 < count <= epochs and not self._optimiser(count - 1).exists()
         ):
             raise InputError(
-                f"{self.checkpoint(count)} is missing, and training cannot go on from the one before. "
+                f"{self.checkpoint(count)} is missing, and training cannot go on from the one "
+                "before. "
                 f"Restore it, or move the folder {self.folder} away to train this seed again."
             )
         return count

@@ -13,7 +13,7 @@ from layerscope.data.samples import Samples
 from layerscope.models.preprocess import normalised
 
 ATTEMPTS = 10
-ASPECTS = (3 / 4, 4 / 3)
+WIDEST = 4 / 3
 
 
 def class_numbers(samples: Samples) -> torch.Tensor:
@@ -30,10 +30,10 @@ def random_crops(
     """
     count = len(aspects)
     area = rng.uniform(min_area, 1, (count, ATTEMPTS))
-    relative = np.exp(rng.uniform(*map(math.log, ASPECTS), (count, ATTEMPTS))) / aspects[:, None]
+    relative = np.exp(rng.uniform(-1, 1, (count, ATTEMPTS)) * math.log(WIDEST)) / aspects[:, None]
     sides = np.sqrt(np.stack([area * relative, area / relative], axis=-1))
     fits = (sides <= 1).all(axis=-1)
-    central = aspects.clip(*ASPECTS) / aspects
+    central = aspects.clip(1 / WIDEST, WIDEST) / aspects
     found = fits.any(axis=1, keepdims=True)
     side = np.where(
         found,

@@ -11,10 +11,12 @@ from tqdm import tqdm
 
 from layerscope.config.sections import Model, Train
 from layerscope.data.samples import Samples
+from layerscope.disk import require_space
 from layerscope.errors import InputError
 from layerscope.models import timm_models
 from layerscope.models.batches import batches
 from layerscope.models.weights import read_weights
+from layerscope.records import read_record
 from layerscope.training.archive import Archive
 from layerscope.training.feed import Feed, class_numbers
 
@@ -119,7 +121,11 @@ def fit(
         num_classes=len(classes),
         drop_path_rate=recipe.drop_path,
     )
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    require_space(archive.folder, (recipe.epochs - start + 5) * size, f"Training seed {seed}")
     if start:
+        # A CPU's sums depend on how many threads share them.
+        torch.set_num_threads(read_record(archive.checkpoint(start - 1))["threads"])
         model.load_state_dict(
             read_weights(archive.checkpoint(start - 1), ema=False, trust_code=False)
         )
@@ -145,7 +151,8 @@ def fit(
             scores |= trainer.evaluate(validation)
             if not all(map(math.isfinite, scores.values())):
                 raise InputError(
-                    f"the loss diverged in epoch {epoch} of seed {seed}. Lower `train.lr` (now {recipe.lr:g}) "
+                    f"the loss diverged in epoch {epoch} of seed {seed}. Lower `train.lr` (now "
+                    f"{recipe.lr:g}) "
                     "and run again; earlier checkpoints are kept."
                 )
             state = {
@@ -157,6 +164,7 @@ def fit(
                 "validation_size": len(validation),
                 "classes": classes,
                 "code": code,
+                "threads": torch.get_num_threads(),
             }
             record |= {
                 "model": spec.model_dump(exclude_defaults=True),

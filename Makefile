@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint bench test-conda test-install test-slurm test-kills
+
+run: .venv/.base  ## the default study; add options with ARGS="..."
+	$(BIN)/snakemake --cores all $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -n auto --dist loadgroup $(ARGS)
+
+test-conda test-install test-slurm test-kills: test-%: .venv/.dev
+	$(BIN)/pytest -m $* $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/snakefmt --check Snakefile workflow/rules
+	$(BIN)/snakemake --lint
+	$(BIN)/mypy
+
+bench: .venv/.bench  ## every section, or those named in ARGS
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e ".[$*]"
+	touch $@ .venv/.base

@@ -1,0 +1,27 @@
+import sys
+from importlib import import_module
+
+SECTIONS = {
+    "paper": "metrics.paper",
+    "shapes": "metrics.shapes",
+    "large": "metrics.large",
+    "intervals": "metrics.intervals",
+    "labels": "metrics.labels",
+    "extraction": "models.extraction",
+    "capture": "models.capture",
+    "scoring": "models.scoring",
+    "observatories": "models.observatories",
+    "training": "workflow.training",
+    "routes": "workflow.routes",
+    "sweep": "workflow.sweep",
+    "coverage": "coverage.coverage",
+    "gpu-training": "gpu.training",
+    "gpu-measuring": "gpu.measuring",
+}
+
+if unknown := set(sys.argv[1:]) - SECTIONS.keys():
+    sys.exit(f"No section {unknown.pop()!r}. Choose from: {', '.join(SECTIONS)}.")
+for name in sys.argv[1:] or SECTIONS:
+    print(f"\n## {name}\n", flush=True)
+    module, function = SECTIONS[name].split(".")
+    getattr(import_module(f"benchmarks.{module}"), function)()

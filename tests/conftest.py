@@ -1,0 +1,20 @@
+import os
+
+import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each use every core only slow one another
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working directory, with a space and an accent in its name."""
+    folder = tmp_path / "my étude"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    return folder

@@ -1,0 +1,114 @@
+"""The same code on a GPU, against the CPU."""
+
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support import TINY, image_folder, run_stages, stored, tiny_vit, values
+
+import layerscope as ls
+from layerscope.config.catalog import METRICS
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_functions_take_gpu_tensors():
+    x, y = torch.randn(2, 700, 90, generator=torch.Generator().manual_seed(0)) + 50
+    for measure in (
+        ls.cka,
+        ls.svcca,
+        lambda a, _: ls.twonn(a),
+        lambda a, _: ls.participation_ratio(a),
+        lambda a, _: ls.token_covariance(a.reshape(10, 70, 90)),
+    ):
+        assert measure(x.cuda(), y.cuda()) == pytest.approx(measure(x, y), rel=1e-6, abs=1e-6)
+
+
+def test_autocast_and_tf32_do_not_touch_measurements(monkeypatch):
+    model, images = tiny_vit(embed_dim=64), torch.randn(40, 3, 16, 16)
+    expected = ls.capture(model, [images])
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    with torch.autocast("cuda"):
+        found = ls.capture(copy.deepcopy(model).cuda(), [images])
+        x, y = (torch.tensor(expected[name]) for name in ("block_01", "block_03"))
+        assert ls.cka(x.cuda(), y.cuda()) == pytest.approx(ls.cka(x, y), abs=1e-6)
+    np.testing.assert_allclose(found["block_03"], expected["block_03"], atol=1e-5)
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize(
+    "options", [{"precision": "bfloat16"}, {"precision": "float16"}, {"compile": True}]
+)
+def test_training_learns(here, options):
+    image_folder("photos", 100)
+    plan = run_stages(
+        {
+            "model": TINY | {"device": "cuda"},
+            "data": {"images": "photos"},
+            "train": {"epochs": 12, "batch_size": 16, "lr": 0.002} | options,
+            "metrics": ["cka"],
+        }
+    )
+    assert values(ls.load(plan.folder)["training"], "val_accuracy")[-1] > 0.7
+
+
+def test_every_metric_agrees_with_the_cpu(here):
+    for step in (1, 2):
+        torch.save(tiny_vit(step).state_dict(), f"step_{step}.pt")
+    metrics = [
+        name
+        for name, metric in METRICS.items()
+        if not {"task", "concepts", "training"} & set(metric.needs) and name != "tsne"
+    ]
+    run = {
+        "data": {"images": image_folder("photos", 40)},
+        "samples": 90,
+        "metrics": metrics,
+        "optimization": {"grid": 3, "steps": 3},
+    }
+    cpu, gpu = (
+        run_stages(
+            run
+            | {"model": TINY | {"checkpoints": "*.pt", "device": device}, "metrics_device": device},
+            device,
+        )
+        for device in ("cpu", "cuda")
+    )
+    np.testing.assert_allclose(
+        *(stored(plan, "step_000002")["mean"]["block_03"] for plan in (cpu, gpu)), atol=1e-5
+    )
+    for name in metrics:
+        tables = [ls.load(plan.folder)[name] for plan in (cpu, gpu)]
+        pd.testing.assert_frame_equal(
+            *(table[["statistic", "value"]] for table in tables), rtol=2e-2, atol=2e-3, obj=name
+        )
+
+
+def test_language_model_scores_agree_with_the_cpu(here):
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    alphabet = Tokenizer(
+        models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    alphabet.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=alphabet).save_pretrained("llama")
+    config = transformers.LlamaConfig(
+        vocab_size=256,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.3,
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained("llama")
+    run = {"data": {"task": "modular"}, "metrics": ["behaviour", "participation_ratio"]}
+    cpu, gpu = (
+        ls.load(run_stages(run | {"model": {"hf": "llama", "device": device}}, device).folder)
+        for device in ("cpu", "cuda")
+    )
+    for name in run["metrics"]:
+        np.testing.assert_allclose(gpu[name]["value"], cpu[name]["value"], rtol=1e-4)

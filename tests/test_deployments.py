@@ -1,0 +1,253 @@
+"""The slow checks, each with its own make target: conda, installs, Slurm and kills."""
+
+import getpass
+import os
+import random
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from support import ROOT, TINY, command, image_folder, snakemake, write_config
+
+import layerscope as ls
+
+SMALL = {
+    "model": TINY | {"device": "cpu"},
+    "data": {"images": "photos"},
+    "train": {"epochs": 30, "batch_size": 16},
+    "metrics": ["twonn"],
+}
+SLURM_CONF, MARK = Path("/etc/slurm/slurm.conf"), "# Written by Layerscope's tests."
+
+
+def run(*arguments, **options):
+    done = subprocess.run(
+        list(map(str, arguments)),
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        **options,
+    )
+    assert done.returncode == 0, done.stdout[-6000:]
+    return done.stdout
+
+
+def same_tables(first, second):
+    tables = [ls.load(folder / "results/vit") for folder in (first, second)]
+    assert list(tables[0]) == list(tables[1])
+    for name in tables[0]:
+        pd.testing.assert_frame_equal(tables[0][name], tables[1][name], check_exact=True, obj=name)
+
+
+def study(folder, **changes):
+    image_folder(folder / "photos")
+    write_config(folder, {"vit": SMALL | changes})
+    return folder
+
+
+@pytest.mark.conda
+def test_a_launcher_with_only_snakemake_and_conda(tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path / "launcher")
+    run(tmp_path / "launcher/bin/pip", "install", "snakemake>=9.27,<10")
+    vit = {
+        "model": TINY,
+        "data": {"builtin": "mnist"},
+        "train": {"epochs": 1},
+        "samples": 100,
+        "metrics": ["twonn", "tsne", "redundancy"],
+    }
+    write_config(
+        tmp_path,
+        {
+            "vit": vit,
+            "days": {"model": {"hf": "EleutherAI/pythia-70m"}, "data": {"concepts": "weekdays"}},
+        },
+    )
+    run(
+        tmp_path / "launcher/bin/snakemake",
+        "-s",
+        ROOT / "Snakefile",
+        "--configfile",
+        "study.yaml",
+        "--cores",
+        8,
+        "--use-conda",
+        cwd=tmp_path,
+    )
+    assert "transformers 5.17" in (tmp_path / "results/report.html").read_text()
+    shutil.rmtree(tmp_path / ".snakemake/conda")
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(tmp_path, source):
+    """The new environment borrows this one's dependencies, but not its editable Layerscope."""
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    [site] = tmp_path.glob("env/lib/*/site-packages")
+    package = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+        [package] = tmp_path.glob("*.whl")
+    run(tmp_path / "env/bin/pip", "install", "--no-deps", package)
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    folder, program = study(tmp_path / "elsewhere"), tmp_path / "env/bin/layerscope"
+    assert run(
+        tmp_path / "env/bin/python", "-c", "import layerscope; print(layerscope.__file__)"
+    ).startswith(str(site))
+    assert "results/weekdays/figures/concept_map.png" in run(
+        program, "run", "--dry-run", cwd=folder
+    )
+    run(program, "run", "study.yaml", cwd=folder)
+    assert (folder / "results/report.html").exists()
+
+
+@pytest.fixture
+def slurm(tmp_path_factory):
+    if (
+        os.environ.get("SLURM_CONF")
+        or Path("/etc/slurm-llnl/slurm.conf").exists()
+        or Path("/run/slurm/conf").exists()
+        or (SLURM_CONF.exists() and not SLURM_CONF.read_text().startswith(MARK))
+    ):
+        pytest.fail("this machine has a Slurm config of its own, which the test will not touch")
+    state, host = tmp_path_factory.mktemp("slurm"), socket.gethostname().split(".")[0]
+    settings = f"""
+        ClusterName=test SlurmctldHost={host}(127.0.0.1) SlurmUser={getpass.getuser()}
+        CommunicationParameters=NoCtldInAddrAny,NoInAddrAny AuthInfo=socket={state}/munge.socket
+        ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none MinJobAge=86400
+        SelectType=select/cons_tres SelectTypeParameters=CR_Core SlurmdParameters=config_overrides
+        StateSaveLocation={state} SlurmdSpoolDir={state}/spool ReturnToService=2
+        SlurmctldPidFile={state}/ctld.pid SlurmdPidFile={state}/d.pid
+        SchedulerParameters=batch_sched_delay=0
+    """.split()
+    nodes = [
+        f"NodeName={host} NodeAddr=127.0.0.1 CPUs=16 RealMemory=200000",
+        "PartitionName=main Nodes=ALL Default=YES",
+    ]
+    (state / "munge.key").write_bytes(os.urandom(64))
+    (state / "munge.key").chmod(0o400)
+    munge = [
+        f"--{name}={state}/munge.{name.split('-')[0]}"
+        for name in ("socket", "key-file", "pid-file", "seed-file")
+    ]
+    daemons = []
+    try:
+        SLURM_CONF.write_text("\n".join([MARK, *settings, *nodes, ""]))
+        for daemon in (
+            ["munged", "--foreground", "--force", *munge],
+            ["slurmctld", "-D"],
+            ["slurmd", "-D"],
+        ):
+            daemons.append(subprocess.Popen(daemon))
+            time.sleep(1)
+        wait_for(
+            lambda: "idle" in subprocess.run(["sinfo", "-h"], capture_output=True, text=True).stdout
+        )
+        yield
+        run("scancel", "--me")
+    finally:
+        for daemon in reversed(daemons):
+            daemon.terminate()
+            daemon.wait()
+        SLURM_CONF.unlink(missing_ok=True)
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.slurm
+def test_a_study_through_slurm_with_a_cancelled_training_job(tmp_path, slurm):
+    local, cluster = (
+        study(tmp_path / name, train={"epochs": 60, "batch_size": 16})
+        for name in ("local", "cluster")
+    )
+    target, threads = (
+        "results/vit/findings.csv",
+        [
+            "--set-threads",
+            *(f"{rule}=1" for rule in ("prepare", "decode", "train", "extract", "measure")),
+        ],
+    )
+    snakemake(local, target, *threads)
+    options = [
+        "--profile",
+        ROOT / "profiles/slurm",
+        "--resources",
+        "gpu=0",
+        "--slurm-status-command",
+        "squeue",
+        "--slurm-init-seconds-before-status-checks",
+        3,
+        "--seconds-between-status-checks",
+        2,
+    ]
+    launcher = subprocess.Popen(command(target, *options, *threads), cwd=cluster)
+    try:
+        wait_for(
+            lambda: (
+                launcher.poll() is not None
+                or any(cluster.glob("results/vit/checkpoints/*/*/epoch_002.safetensors"))
+            )
+        )
+        run("scancel", "--me")
+        assert launcher.wait(600) == 0
+    finally:
+        launcher.kill()
+    same_tables(local, cluster)
+    assert "Resuming" in next(cluster.glob("results/logs/vit/train_*.log")).read_text()
+    trainings = [
+        line
+        for line in run("scontrol", "--oneliner", "show", "jobs").splitlines()
+        if "rule_train" in line
+    ]
+    received = [
+        re.search(r"JobState=(\w+).*TimeLimit=(\S+).*MinMemoryNode=(\w+)", line).groups()
+        for line in trainings
+    ]
+    assert received == [
+        ("CANCELLED", "1-00:00:00", "32000M"),
+        ("COMPLETED", "1-00:00:00", "64000M"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder, start = (
+        study(tmp_path_factory.mktemp("unbroken"), metrics=["cka", "attention"]),
+        time.monotonic(),
+    )
+    snakemake(folder)
+    return folder, time.monotonic() - start
+
+
+@pytest.mark.kills
+@pytest.mark.parametrize("moment", range(20))
+def test_killed_at_a_random_moment(tmp_path, unbroken, moment):
+    """One moment from each twentieth of the run, so that every stage is hit."""
+    study(tmp_path, metrics=["cka", "attention"])
+    launcher = subprocess.Popen(
+        command(), cwd=tmp_path, stderr=subprocess.DEVNULL, start_new_session=True
+    )
+    time.sleep(unbroken[1] * 0.95 * (moment + random.Random(moment).random()) / 20)
+    os.killpg(launcher.pid, signal.SIGKILL)
+    launcher.wait()
+    finished = {
+        path: path.stat().st_mtime_ns
+        for path in tmp_path.glob("results/vit/checkpoints/*/*/*.safetensors")
+    }
+    snakemake(tmp_path)
+    same_tables(unbroken[0], tmp_path)
+    assert finished == {path: path.stat().st_mtime_ns for path in finished}
+    assert (tmp_path / "results/report.html").exists()

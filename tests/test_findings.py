@@ -1,0 +1,254 @@
+"""Each rule on planted tables where its claim is true, where it is false, and on noise."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from test_intervals import streamed
+
+from layerscope.findings.table import CLAIMS, findings
+from layerscope.measuring import View
+from layerscope.metrics import cka, spectrum, svcca, token_covariance, twonn
+from layerscope.tables import tidy
+
+EPOCHS, BLOCKS = (0, 1, 2, 4, 6, 8, 10), range(1, 9)
+JUMPS = dict(zip(EPOCHS, (1, 1.1, 4, 4.1, 12, 12.5, 13), strict=True))
+STEADY = dict(zip(EPOCHS, (1, 4, 4.1, 12, 12.1, 30, 31), strict=True))
+
+
+def table(statistics, seeds=(0,), pairs=False, poolings=("cls",), margin=0.004, **extra):
+    """`statistics` gives each value from its epoch and its block or blocks."""
+    places = list(product(BLOCKS, BLOCKS) if pairs else product(BLOCKS))
+    rows = []
+    for (name, value), seed, pooling, epoch, place in product(
+        statistics.items(), seeds, poolings, EPOCHS, places
+    ):
+        keys = dict(
+            zip(
+                ("layer_a", "layer_b") if pairs else ("layer",),
+                (f"block_{b:02d}" for b in place),
+                strict=True,
+            )
+        )
+        v = value(epoch, *place)
+        keys |= {
+            "seed": seed,
+            "checkpoint": epoch,
+            "unit": "epoch",
+            "pooling": pooling,
+            "statistic": name,
+        }
+        rows.append(
+            keys
+            | {"value": v, "low": v - margin, "high": v + margin, "chance": 0.2, "note": ""}
+            | extra
+        )
+    return tidy(rows)
+
+
+def dip(after):
+    return lambda e, a, b: 0.9 - 0.2 * (min(a, b) == after)
+
+
+def similarity(name, value, **options):
+    return {name: table({name: value}, pairs=True, **options)}
+
+
+def dimension(value):
+    return {"twonn": table({"twonn": value})}
+
+
+def coupling(name, value):
+    return {"token_covariance": table({name: value}, poolings=["tokens"])}
+
+
+def separable(value):
+    return {"separability": table({"pairwise_with_intercept": value})}
+
+
+def rank(value):
+    return {"spectrum": table({"effective_rank": value, "entropy": lambda e, b: b / 4})}
+
+
+# For each claim: tables in which it holds if `yes`, and fails otherwise.
+PLANTED = {
+    "cka_falls": lambda yes: similarity("cka", lambda e, a, b: 0.5 + (-0.02 if yes else 0.02) * e),
+    "svcca_falls": lambda yes: similarity(
+        "svcca", lambda e, a, b: 0.5 + (-0.02 if yes else 0.02) * e
+    ),
+    "cka_dips": lambda yes: similarity("cka", dip(3 if yes else 1)),
+    "svcca_dips": lambda yes: similarity("svcca", dip(3 if yes else 7)),
+    "dip_at_blocks_4_5": lambda yes: similarity("cka", dip(4 if yes else 6)),
+    "dip_holds_everywhere": lambda yes: {
+        "cka": tidy(
+            row
+            for pooling, after in (("cls", 3), ("mean", 3 if yes else 6))
+            for row in table({"cka": dip(after)}, (0, 1), True, [pooling]).to_dict("records")
+        )
+    },
+    "dimension_rises": lambda yes: dimension(lambda e, b: 20 + (e if yes else -e)),
+    "dimension_levels_off": lambda yes: dimension(lambda e, b: min(e, 4) if yes else e),
+    "dimension_peaks_midway": lambda yes: dimension(lambda e, b: 9 - abs(b - 5) if yes else b),
+    "tokens_stay_coupled": lambda yes: coupling(
+        "coupling_residual", lambda e, b: 0.6 if yes else 0.21
+    ),
+    "tokens_diversify": lambda yes: coupling(
+        "coupling", lambda e, b: 0.5 + (-0.02 if yes else 0.02) * e
+    ),
+    "dimension_tracks_rank": lambda yes: (
+        dimension(lambda e, b: e) | rank(lambda e, b: 30 + (e if yes else -e))
+    ),
+    "like_spectra_like_layers": lambda yes: (
+        rank(lambda e, b: 5)
+        | similarity("cka", lambda e, a, b: 0.5 + abs(a - b) * (-0.05 if yes else 0.05))
+    ),
+    "semantic_expansion": lambda yes: (
+        dimension(lambda e, b: 5 + e)
+        | {"semantic": table({"probe": lambda e, b: 0.5 + (0.02 if yes else -0.02) * e})}
+    ),
+    "attention_changes_at_dip": lambda yes: (
+        similarity("cka", dip(3))
+        | {
+            "attention": table(
+                {"entropy": lambda e, b: 0.05 * b + (0.3 if yes else -0.05) * (b > 3)},
+                poolings=[""],
+            )
+        }
+    ),
+    "similar_is_removable": lambda yes: {
+        "redundancy": table(
+            {"input_similarity": lambda e, b: b / 10, "loss_change": lambda e, b: -b if yes else b}
+        )
+    },
+    "geometry_follows_curvature": lambda yes: (
+        rank(lambda e, b: JUMPS[e])
+        | {
+            "optimization": table(
+                {"hessian_eigenvalue": lambda e, b: (JUMPS if yes else STEADY)[e]}, rank=1
+            ).query("layer == 'block_01'")
+        }
+    ),
+    "clusters_sharpen": lambda yes: separable(lambda e, b: 0.75 + (0.02 if yes else -0.02) * b),
+    "one_dimensional": lambda yes: {
+        "participation_ratio": table(
+            {
+                "participation_ratio": lambda e, b: 1.4 if yes else 6,
+                "participation_ratio_raw": lambda e, b: 1,
+            }
+        )
+    },
+    "separable_in_2d": lambda yes: separable(lambda e, b: 0.98 if yes else 0.7),
+    "clusters_from_context": lambda yes: (
+        separable(lambda e, b: 0.95)
+        | {
+            "controls": table(
+                {"pairwise_with_intercept": lambda e, b: 0.7 if yes else 0.95},
+                control="shuffled_labels",
+            )
+        }
+    ),
+    "solves_the_task": lambda yes: {
+        "behaviour": table({"accuracy": lambda e, b: 0.95 if yes else 0.25}, control="")
+    },
+    "concepts_in_order": lambda yes: {
+        "order": table({"p_value": lambda e, b: 0.003 if yes else 0.3}, margin=0)
+    },
+}
+
+
+def verdicts(tables):
+    return findings(tables).set_index("claim")
+
+
+def test_every_claim_is_planted():
+    assert set(PLANTED) == {claim.name for claim in CLAIMS} | {"dip_holds_everywhere"}
+
+
+@pytest.mark.parametrize("claim", PLANTED)
+def test_planted(claim):
+    assert [verdicts(PLANTED[claim](yes)).loc[claim, "verdict"] for yes in (True, False)] == [
+        "supported",
+        "not supported",
+    ]
+
+
+def test_the_dip_is_located_and_one_seed_says_so():
+    found = verdicts(PLANTED["cka_dips"](True))
+    assert "block_03 and block_04" in found.loc["cka_dips", "detail"]
+    assert set(found["scope"]) == {"this run only (one seed)"}
+    assert found.loc["dip_holds_everywhere", "verdict"] == "inconclusive"
+
+
+def test_seeds_that_disagree_are_inconclusive():
+    rows = (
+        table({"twonn": lambda e, b, s=slope: 20 + s * e}, [seed]).to_dict("records")
+        for seed, slope in enumerate((1, 0.8, -0.5))
+    )
+    assert (
+        verdicts({"twonn": tidy(row for part in rows for row in part)}).loc[
+            "dimension_rises", "verdict"
+        ]
+        == "inconclusive"
+    )
+
+
+def test_more_checkpoints_are_not_more_evidence():
+    drifting = table({"twonn": lambda e, b: 10 + 0.02 * e}, margin=0.5)
+    few = drifting[drifting["checkpoint"].isin([1, 10])]
+    wide, narrow = (verdicts({"twonn": each}).loc["dimension_rises"] for each in (few, drifting))
+    assert narrow["verdict"] == "inconclusive"
+    assert narrow["low"] == pytest.approx(wide["low"], abs=0.1)
+
+
+def test_planted_tables_of_pure_noise_support_little():
+    rng, found = np.random.default_rng(0), []
+    for claim, _ in product(PLANTED, range(4)):
+        tables = PLANTED[claim](False)
+        for rows in tables.values():
+            level = 6.0 if claim == "one_dimensional" else 0.2
+            rows["value"] = level + 0.02 * rng.standard_normal(len(rows))
+            rows["low"], rows["high"] = rows["value"] - 0.04, rows["value"] + 0.04
+        found.append(verdicts(tables).loc[claim, "verdict"])
+    assert found.count("supported") <= 0.05 * len(found)
+
+
+def test_metrics_of_pure_noise_support_little():
+    found, measures = (
+        [],
+        {
+            "cka": cka.measure,
+            "svcca": lambda view: svcca.measure(view, 0.99, 5),
+            "twonn": lambda view: twonn.measure(view, False),
+            "spectrum": spectrum.measure,
+        },
+    )
+    for rng in map(np.random.default_rng, range(8)):
+        views = {
+            epoch: View({f"block_{b:02d}": rng.standard_normal((100, 8)) for b in BLOCKS})
+            for epoch in range(1, 6)
+        }
+        keys = {"seed": 0, "unit": "epoch", "pooling": "cls"}
+        tables = {
+            name: tidy(
+                keys | {"checkpoint": e} | row for e, view in views.items() for row in measure(view)
+            )
+            for name, measure in measures.items()
+        }
+        found += list(verdicts(tables)["verdict"])
+    assert found.count("supported") <= 0.05 * len(found)
+
+
+@pytest.mark.parametrize(
+    "shared, verdict", [((1, 1, 32), "not supported"), ((300, 1, 32), "supported")]
+)
+def test_a_bias_that_independent_tokens_share_is_not_coupling(shared, verdict):
+    rng = np.random.default_rng(0)
+    moments = {
+        "block_01": streamed(rng.standard_normal((300, 20, 32)) + 3 * rng.standard_normal(shared))
+    }
+    rows = tidy(
+        {"seed": 0, "pooling": "tokens"} | row
+        for row in token_covariance.measure_tokens(moments, "features")
+    )
+    assert rows["value"].iloc[0] > 0.9
+    assert verdicts({"token_covariance": rows}).loc["tokens_stay_coupled", "verdict"] == verdict

@@ -1,0 +1,194 @@
+"""The recipe, and faults during training and writing."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from support import TINY, draw_all, image_folder, run_stages, stored, values
+from torchvision.transforms import RandomResizedCrop
+
+from layerscope import jobs
+from layerscope.config.sections import Train
+from layerscope.data.samples import load_samples
+from layerscope.errors import InputError
+from layerscope.store import open_snapshot
+from layerscope.training.feed import Feed, random_crops
+from layerscope.training.loop import learning_rate
+
+
+def run(**train):
+    return {
+        "model": TINY,
+        "data": {"images": "photos"},
+        "train": {"epochs": 2, "batch_size": 16} | train,
+    }
+
+
+@pytest.fixture
+def photos(here):
+    image_folder("photos")
+
+
+def test_seeds_share_a_probe_set_and_learn(here):
+    image_folder("photos", 100)
+    plan = run_stages(
+        run(epochs=12, seeds=[0, 1], lr=0.002)
+        | {
+            "svcca": {"max_components": 3},
+            "optimization": {
+                "checkpoints": [1, 5],
+                "grid": 3,
+                "samples": 4,
+                "batches": 2,
+                "steps": 3,
+            },
+            "metrics": ["cka", "twonn", "token_covariance", "stability", "optimization"],
+        }
+    )
+    first, second = (stored(plan, "epoch_000", seed) for seed in (0, 1))
+    assert first["sample_id"] == second["sample_id"] == stored(plan, "epoch_005")["sample_id"]
+    assert not np.allclose(first["cls"]["block_01"], second["cls"]["block_01"])
+    results = draw_all(plan)
+    assert values(results["training"], "val_accuracy", checkpoint=12).min() > 0.7
+    assert set(results["findings"]["scope"]) == {"2 seeds"}
+
+
+def test_the_schedule_is_torchs_cosine():
+    optimiser = torch.optim.SGD([torch.zeros(1)], 1e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 20, 1e-6)
+    for epoch in range(1, 21):
+        assert learning_rate(Train(), epoch) == pytest.approx(schedule.get_last_lr()[0])
+        optimiser.step()
+        schedule.step()
+
+
+@pytest.mark.parametrize("size", [(300, 300), (400, 300), (300, 900)])
+def test_crops_are_distributed_like_torchvisions(size):
+    torch.manual_seed(0)
+    image = Image.new("L", size)
+    theirs = (
+        np.array(
+            [
+                RandomResizedCrop.get_params(image, (0.8, 1), (3 / 4, 4 / 3))[:1:-1]
+                for _ in range(1000)
+            ]
+        )
+        / size
+    )
+    maps = random_crops(
+        np.full(4000, size[0] / size[1]), 0.8, False, np.random.default_rng(0)
+    ).numpy()
+    ours = maps[:, [0, 1], [0, 1]]
+    np.testing.assert_allclose(
+        [ours.mean(0), ours.std(0)], [theirs.mean(0), theirs.std(0)], atol=0.01
+    )
+    assert (np.abs(maps[:, :, 2]) + ours).max() <= 1 + 1e-6
+
+
+def test_mnist_is_never_mirrored(here):
+    model = {"timm": TINY["timm"], "args": TINY["args"] | {"in_chans": 1}}
+    plan = run_stages(
+        {
+            "model": model,
+            "data": {"builtin": "mnist", "classes": [2, 7]},
+            "train": {"epochs": 1, "flip": True},
+        },
+        measure=False,
+    )
+    samples = load_samples(plan.folder / "cache/decoded/training.json")
+    images, _ = next(Feed(samples, Train(min_crop=1), torch.device("cpu"), 0).epoch(0, 1))
+    originals = torch.tensor(samples.pixels / 127.5 - 1, dtype=torch.float32)
+    assert (
+        torch.cdist(images.flatten(1).double(), originals.flatten(1).double()).min(1).values.max()
+        < 1e-3
+    )
+
+
+def test_two_processes_match_one(photos):
+    still = {"drop_path": 0, "min_crop": 1, "flip": False}
+    one, two = (run_stages(run(processes=n, **still), f"p{n}", measure=False) for n in (1, 2))
+    first, last, other = (
+        load_file(plan.checkpoints(0)[i].path) for plan, i in ((one, 0), (one, -1), (two, -1))
+    )
+    # Adam turns rounding noise into full steps where the true gradient is zero, as for key biases.
+    for weights in (last, other):
+        for name in weights:
+            if name.endswith("qkv.bias"):
+                weights[name][16:32] = 0
+    torch.testing.assert_close(other, last, atol=2e-5, rtol=0)
+    assert (last["head.weight"] - first["head.weight"]).abs().max() > 1e-3
+
+
+def test_a_diverging_loss_stops_with_the_next_step(photos):
+    with pytest.raises(InputError, match=r"diverged in epoch 1 .* Lower `train\.lr`"):
+        run_stages(run(lr=1e30))
+    assert [path.name for path in Path().glob("results/run/checkpoints/*/seed_0/*")] == [
+        "epoch_000.safetensors"
+    ]
+
+
+def test_a_damaged_checkpoint_is_named_and_never_replaced(photos):
+    path = Path(run_stages(run(), measure=False).checkpoints(0)[1].path)
+    whole = path.read_bytes()
+    shutil.rmtree("results/run/activations")
+    for damaged in (whole[:1000], whole[:-4] + b"\0\0\0\1"):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match=r"epoch_001\.safetensors is damaged"):
+            run_stages(run())
+        assert path.read_bytes() == damaged
+    path.unlink()
+    with pytest.raises(InputError, match=r"move the folder .* away to train this seed again"):
+        run_stages(run())
+
+
+def test_a_flipped_bit_in_stored_activations_is_caught_and_mended(photos):
+    plan = run_stages(run(), measure=False)
+    path, good = (
+        plan.folder / "activations/seed_0/epoch_001.h5",
+        stored(plan, "epoch_001")["mean"]["block_01"],
+    )
+    content = bytearray(path.read_bytes())
+    content[content.index(good.tobytes())] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="is damaged"), open_snapshot(path) as snapshot:
+        dict(snapshot.view("mean").layers)
+    np.testing.assert_array_equal(
+        stored(run_stages(run(), measure=False), "epoch_001")["mean"]["block_01"], good
+    )
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize(
+    "file",
+    [
+        "{seed}/optimiser_001.pt",
+        "{seed}/epoch_002.safetensors",
+        "results/run/activations/seed_0/epoch_001.h5",
+        "results/run/metrics/cka.csv",
+    ],
+)
+def test_a_full_disk_leaves_nothing_half_written(photos, capsys, file):
+    study = run() | {"metrics": ["cka"]}
+    plan = run_stages(study)
+    path, expected = (
+        Path(file.format(seed=plan.training_folder / "seed_0")),
+        Path(plan.table("cka")).read_text(),
+    )
+    shutil.rmtree("results")
+    path.parent.mkdir(parents=True)
+    path.with_name(f".{path.name}.partial").symlink_to("/dev/full")
+    with pytest.raises(SystemExit):
+        jobs.run(lambda: run_stages(study), os.devnull, jobs.Job({}))
+    assert "FAILED: the disk is full" in capsys.readouterr().err and not path.exists()
+    assert Path(run_stages(study).table("cka")).read_text() == expected
+
+
+def test_a_run_that_cannot_fit_is_refused_at_once(photos):
+    with pytest.raises(InputError, match=r"needs [\d,.]+ GB more"):
+        huge = {"timm": "vit_small_patch16_224"}
+        run_stages(run(epochs=10_000, seeds=list(range(1000))) | {"model": huge})
