@@ -22,4 +22,5 @@ dependencies:
   - scikit-learn=1.9
   - scipy=1.18
   - seaborn-base=0.13
+  - threadpoolctl=3
   - tqdm=4.70

@@ -25,6 +25,7 @@ VIT_TINY, RESNET = "vit_tiny_patch16_224.augreg_in21k_ft_in1k", "resnet18.a1_in1
 DINO = "facebook/dinov2-small"
 SMALL = {"img_size": 16, "patch_size": 4, "embed_dim": 16, "depth": 3, "num_heads": 2}
 TINY = {"timm": "vit_tiny_patch16_224", "args": SMALL}
+LEARNER = TINY | {"args": SMALL | {"patch_size": 8, "embed_dim": 32}}
 TEXTS = [
     f"{opening} {thing} was {verdict}{tail}"
     for opening, tail in (("The", "."), ("I must say that the", ", and I would say so again."))

@@ -126,6 +126,7 @@ def test_a_damaged_checkpoint_is_named(here, name, kept):
         (["epoch=1-step=500.ckpt", "epoch=1-step=90.ckpt"], [90, 500], "step"),
         (["run2/resnet18_7.h5", "run2/resnet18_11.h5"], [7, 11], None),
         (["lr1e-3/m_1.pt", "lr1e-3/m_2.pt"], [1, 2], None),
+        (["resnet18_epoch_1.pt", "resnet18_best.pt"], [1], "epoch"),
         (["lr1e-3/resnet18.pt"], [], None),
     ],
 )

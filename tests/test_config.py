@@ -83,9 +83,16 @@ def test_presets_are_valid(preset):
     assert load_study(DEFAULT, [preset], {}).runs
 
 
-def test_the_full_preset_has_every_metric():
+def test_the_full_preset_has_every_shipped_metric():
     runs = load_study(DEFAULT, [ROOT / "config/full.yaml"], {}).runs.values()
-    assert {name for run in runs for name in run.chosen_metrics} == METRICS.keys() - {"training"}
+    documented = set(
+        re.findall(r"^\| `(\w+)`", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)
+    )
+    assert (
+        {name for run in runs for name in run.chosen_metrics}
+        >= documented
+        > {"cka", "optimization"}
+    )
 
 
 def layerscope(*arguments):

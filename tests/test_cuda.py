@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import TINY, image_folder, run_stages, stored, tiny_vit, values
+from support import LEARNER, TINY, image_folder, run_stages, stored, tiny_vit, values
 
 import layerscope as ls
 from layerscope.config.catalog import METRICS
@@ -45,7 +45,7 @@ def test_training_learns(here, options):
     image_folder("photos", 100)
     plan = run_stages(
         {
-            "model": TINY | {"device": "cuda"},
+            "model": LEARNER | {"device": "cuda"},
             "data": {"images": "photos"},
             "train": {"epochs": 12, "batch_size": 16, "lr": 0.002} | options,
             "metrics": ["cka"],

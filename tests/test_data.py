@@ -211,6 +211,8 @@ def test_tables_however_saved(here, name, content):
 def test_unquoted_tsv_and_plain_lines(here):
     Path("a.tsv").write_text('text\tlabel\n"Great" film\ta\n"so so\tb\n')
     assert read_column(Path("a.tsv"), "text") == (['"Great" film', '"so so'], ["a", "b"])
+    Path("a.tsv").write_text("text\nGood, but slow\n")
+    assert read_column(Path("a.tsv"), "text") == (["Good, but slow"], None)
     Path("a.txt").write_bytes("one, two \r\n\r\n007\r\n".encode("utf-8-sig"))
     assert (
         read_column(Path("a.txt"), "text")

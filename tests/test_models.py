@@ -322,3 +322,37 @@ def test_the_constant_class_token_is_undefined(here):
     table = ls.load(plan.folder)["twonn"]
     assert np.isnan(values(table, "twonn", layer="pos_embed", pooling="cls"))
     assert list(table["note"][table["value"].isna()]) == ["the layer is the same for every sample"]
+
+
+def test_every_block_of_an_efficientnet_is_found():
+    model = timm.create_model("efficientnet_b0")
+    assert len(block_values(ls.capture(model, [torch.randn(2, 3, 32, 32)]))) == sum(
+        map(len, model.blocks)
+    )
+
+
+def test_clips_text_tower_is_causal_and_random_masking_is_refused():
+    small = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    clip = transformers.CLIPModel(
+        transformers.CLIPConfig(
+            text_config=small, vision_config=small | {"image_size": 16, "patch_size": 4}
+        )
+    )
+    close(
+        ls.capture(clip, [{"pixel_values": IMAGES}])["block_02"],
+        hooked(clip.vision_model, clip.vision_model.encoder.layers, IMAGES)[1][:, 0],
+    )
+    with pytest.raises(InputError, match="Use `mean` or `last`"):
+        ls.capture(clip, [{"input_ids": torch.tensor([[1, 2, 3]])}], "cls")
+    with pytest.raises(InputError, match="at random"):
+        ls.capture(
+            transformers.ViTMAEModel(
+                transformers.ViTMAEConfig(**small, image_size=16, patch_size=4)
+            ),
+            [IMAGES],
+        )

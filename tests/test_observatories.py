@@ -30,6 +30,7 @@ import layerscope as ls
 from layerscope.config.sections import Model
 from layerscope.data.samples import Samples
 from layerscope.errors import InputError
+from layerscope.models.objective import own_logits
 from layerscope.models.reading import Reading
 from layerscope.models.subject import Subject
 from layerscope.models.watching_attention import watching_attention
@@ -289,3 +290,16 @@ def test_gpt2(here):
         np.mean([model(ids, labels=ids).loss.item() for ids in texts]), rel=1e-4
     )
     assert values(ls.load(plan.folder)["attention"], "first_token", layer="block_08") > 0.5
+
+
+def test_a_decoders_classifier_reads_the_last_real_token():
+    config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2, pad_token_id=8)
+    model, samples = (
+        transformers.GPT2ForSequenceClassification(config).eval(),
+        Samples(["a", "b"], None, tokens=[[3, 1, 4, 0], [5, 1]]),
+    )
+    expected = torch.cat([model(torch.tensor([ids])).logits for ids in samples.tokens])
+    reading = Reading.of(model, samples, batch_size=2)
+    torch.testing.assert_close(
+        own_logits(reading.network, next(reading.batches(samples))), expected
+    )

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import TINY, draw_all, image_folder, run_stages, stored, values
+from support import LEARNER, TINY, draw_all, image_folder, run_stages, stored, values
 from torchvision.transforms import RandomResizedCrop
 
 from layerscope import jobs
@@ -39,6 +39,7 @@ def test_seeds_share_a_probe_set_and_learn(here):
     plan = run_stages(
         run(epochs=12, seeds=[0, 1], lr=0.002)
         | {
+            "model": LEARNER,
             "svcca": {"max_components": 3},
             "optimization": {
                 "checkpoints": [1, 5],

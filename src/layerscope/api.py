@@ -4,10 +4,11 @@ An undefined value is NaN, with a warning that says why. Bad input raises ValueE
 """
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -34,8 +35,26 @@ from layerscope.numerics.spectra import summary
 if TYPE_CHECKING:
     import pandas as pd
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Layers = Mapping[str, Any]
 Measure = Callable[[View], Iterable[Row]]
+
+
+def _at_full_precision(function: Callable[P, R]) -> Callable[P, R]:
+    """A caller's autocast or TF32 setting must not reach products on a GPU."""
+
+    @wraps(function)
+    def guarded(*args: P.args, **named: P.kwargs) -> R:
+        torch = sys.modules.get("torch")
+        if not (torch and torch.cuda.is_initialized()):
+            return function(*args, **named)
+        from layerscope.models.devices import full_precision
+
+        with full_precision(torch.device("cuda")):
+            return function(*args, **named)
+
+    return guarded
 
 
 def cka(x: Any, y: Any, debiased: bool = False) -> float:
@@ -71,6 +90,7 @@ def svcca_matrix(
     )
 
 
+@_at_full_precision
 def twonn(x: Any, standardize: bool = False) -> float:
     """The intrinsic dimension of N x D points. Repeated rows count once."""
     x = as_matrix(x, "x")
@@ -100,6 +120,7 @@ def separability(points: Any, members: Any) -> float:
     return float(halfplanes.through_origin(points, inside[None] == 1)[0])
 
 
+@_at_full_precision
 def token_covariance(tokens: Any, center: str = "features") -> np.ndarray:
     """The T x T covariance between tokens (T x D), or its mean over samples (N x T x D).
 
@@ -133,6 +154,7 @@ def _truncated(variance: float, max_components: int | None) -> Measure:
     return partial(_svcca.measure, variance=variance, max_components=max_components)
 
 
+@_at_full_precision
 def _between(layers: Layers, other: Layers | None, measure: Measure, statistic: str) -> np.ndarray:
     if not all(
         isinstance(side, Mapping) and side for side in (layers, layers if other is None else other)
@@ -163,7 +185,7 @@ def _between(layers: Layers, other: Layers | None, measure: Measure, statistic: 
     }
     found = [[rows[a, b] for b in right] for a in left]
     for note in dict.fromkeys(r["note"] for line in found for r in line if math.isnan(r["value"])):
-        warnings.warn(f"{statistic} is undefined: {note}", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"{statistic} is undefined: {note}", RuntimeWarning, stacklevel=4)
     return np.array([[r["value"] for r in line] for line in found])
 
 
@@ -180,6 +202,6 @@ def _value(found: Estimate | float) -> float:
         warnings.warn(
             f"undefined: {found.note}" if math.isnan(found.value) else found.note,
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return found.value

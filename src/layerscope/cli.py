@@ -62,12 +62,10 @@ def snakemake_command(arguments: list[str]) -> list[str]:
     # An option with one value comes last, so that no list of values swallows the user's targets.
     return [
         *command,
-        "--snakefile",
-        str(root / "Snakefile"),
         "--workflow-profile",
         str(root / "profiles/default"),
-        "--latency-wait",
-        "30",
+        "--snakefile",
+        str(root / "Snakefile"),
         *arguments,
     ]
 

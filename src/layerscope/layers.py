@@ -21,7 +21,7 @@ def blocks(layers: Iterable[str]) -> list[str]:
 
 def evenly(items: Sequence[T], count: int) -> list[T]:
     """Up to `count` items, evenly spaced from the first to the last."""
-    picks = {int(i * (len(items) - 1) / max(count - 1, 1)) for i in range(count)}
+    picks = {i * (len(items) - 1) // max(count - 1, 1) for i in range(count)}
     return [items[i] for i in sorted(picks)] if items else []
 
 

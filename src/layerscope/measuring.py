@@ -11,6 +11,7 @@ import numpy as np
 from layerscope.errors import Undefined
 from layerscope.numerics.arrays import Array
 from layerscope.numerics.intervals import Estimate
+from layerscope.numerics.parallel import side_by_side
 
 Row: TypeAlias = dict[str, Any]
 T = TypeVar("T")
@@ -57,12 +58,21 @@ def per_layer(
     layers: Mapping[str, T], statistics: Sequence[str], compute: Callable[[T], Iterable[Row]]
 ) -> Iterator[Row]:
     """The rows of each layer. If they are undefined, `statistics` stand empty with the reason."""
-    for name, layer in layers.items():
-        try:
-            rows = list(compute(layer))
-        except Undefined as reason:
-            rows = [row(each, Estimate(math.nan, note=str(reason))) for each in statistics]
+    for name, rows in _each(layers, lambda layer: list(compute(layer))).items():
+        if isinstance(rows, Undefined):
+            rows = [row(each, Estimate(math.nan, note=str(rows))) for each in statistics]
         yield from ({"layer": name, **each} for each in rows)
+
+
+def _each(layers: Mapping[str, Any], compute: Callable[[Any], T]) -> dict[str, T | Undefined]:
+    def attempted(name: str) -> T | Undefined:
+        try:
+            return compute(layers[name])
+        except Undefined as reason:
+            return Undefined(str(reason))  # without the traceback, which would keep the layer alive
+
+    like = next(iter(layers.values()), None)
+    return dict(zip(layers, side_by_side(attempted, layers, like), strict=True))
 
 
 @dataclass(frozen=True)
@@ -91,12 +101,9 @@ def per_pair(
     compare: Callable[[list[T]], Sequence[Pairs]],
 ) -> Iterator[Row]:
     """Rows for every ordered pair. `prepare` runs once per layer, and `compare` once in all."""
-    prepared, reasons = {}, {}
-    for name in layers:
-        try:
-            prepared[name] = prepare(layers[name])
-        except Undefined as reason:
-            reasons[name] = f"{name}: {reason}"
+    found = _each(layers, prepare)
+    prepared = {name: each for name, each in found.items() if not isinstance(each, Undefined)}
+    reasons = {name: f"{name}: {why}" for name, why in found.items() if name not in prepared}
     results = compare(list(prepared.values())) if prepared else []
     place = {name: i for i, name in enumerate(prepared)}
     for i, statistic in enumerate(statistics):

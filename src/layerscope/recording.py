@@ -53,7 +53,7 @@ def capture(
 class Recorder:
     """Writes Layerscope's HDF5 files from inside a training loop. `activations:` reads them.
 
-    `batches` are read once and kept, so every record sees the same samples in the same order.
+    Batches are read until they hold `samples`, and kept, so every record sees the same ones.
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class Recorder:
         pooling: Sequence[str] | str | None = None,
         layers: Sequence[str] | None = None,
         token_moments: bool = True,
+        samples: int = 1000,
     ) -> None:
         self.model, self.folder, self.layers, self.token_moments = (
             model,
@@ -72,8 +73,13 @@ class Recorder:
             token_moments,
         )
         self.pooling = [pooling] if isinstance(pooling, str) else pooling
+        self._batches, count = [], 0
         with _undisturbed(model):
-            self._batches = list(batches)
+            for batch in batches:
+                self._batches.append(batch)
+                count += Batch(_split(batch)[0], np.arange(0)).size
+                if count >= samples:
+                    break
         if not self._batches:
             raise InputError("there are no batches.")
         labels = [_split(batch)[1] for batch in self._batches]

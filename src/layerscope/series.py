@@ -59,6 +59,8 @@ def number(names: list[str], in_order: bool) -> tuple[dict[str, int], str | None
         readings += [(None, r"(?<![\d.])(\d+)(?!\d|\.\d)", -place) for place in (1, 2, 3)]
     shared = len(common_start([Path(name).parent.parts for name in names]))
     for unit, pattern, place in readings:
+        if unit is None and best[1]:  # `resnet18_best.pt` is not number 18 among named epochs
+            break
         numbers = {}
         for name in names:
             own = "/".join(Path(name).parts[shared:]).lower()

@@ -103,7 +103,7 @@ class Snapshot:
     def poolings(self) -> list[str]:
         return list(self.group.attrs["poolings"])
 
-    @property
+    @cached_property
     def ids(self) -> list[str]:
         return list(self.group["sample_id"].asstr()[:])
 
@@ -164,19 +164,14 @@ def open_snapshot(path: Path) -> Iterator[Snapshot]:
         yield Snapshot(file, path)
 
 
-def require_same_samples(snapshots: Sequence[Snapshot]) -> None:
-    first, ids = snapshots[0], snapshots[0].ids
-    for other in snapshots[1:]:
-        if other.ids != ids:
-            how = (
-                f"count ({len(ids)} and {len(other.ids)})"
-                if len(other.ids) != len(ids)
-                else "identity or order"
-            )
-            raise InputError(
-                f"the samples of {first.path} and {other.path} differ in {how}. They need the same "
-                "data, `samples` and `probe_seed`."
-            )
+def require_same_samples(first: Snapshot, second: Snapshot) -> None:
+    a, b = first.ids, second.ids
+    if a != b:
+        how = f"count ({len(a)} and {len(b)})" if len(a) != len(b) else "identity or order"
+        raise InputError(
+            f"the samples of {first.path} and {second.path} differ in {how}. They need the same "
+            "data, `samples` and `probe_seed`."
+        )
 
 
 def is_current(path: Path, fingerprint: str) -> bool:

@@ -1,4 +1,6 @@
 rule decode:
+    input:
+        "results/{run}/cache/recheck",
     output:
         training="results/{run}/cache/decoded/training.json",
         validation="results/{run}/cache/decoded/validation.json",
@@ -36,7 +38,8 @@ rule train:
 
 rule scores:
     input:
-        for_run(lambda run, w: run.trained()),
+        "results/{run}/cache/recheck",
+        manifests=for_run(lambda run, w: run.trained()),
     output:
         "results/{run}/metrics/training.csv",
     log:

@@ -5,6 +5,6 @@ run(
     scores,
     snakemake.log[0],
     snakemake.params.job,
-    manifests=list(snakemake.input),
+    manifests=list(snakemake.input.manifests),
     table=snakemake.output[0],
 )

@@ -93,9 +93,17 @@ def dataset_corpus(data: Data) -> Corpus:
         if names:  # test splits mark withheld labels with -1
             labels = [names[i] if i is not None and i >= 0 else None for i in labels]
         load = lambda i: convert(part[i][column])  # noqa: E731
+        blank = (
+            set()
+            if column in images
+            else {i for i, text in enumerate(part[column][:]) if not (text or "").strip()}
+        )
+        if blank:
+            print(f"{data.dataset}: left out {len(blank)} blank texts of `{name}`.")
         return [
             Item(f"{name}/{i}", None if y is None else str(y), partial(load, i))
             for i, y in enumerate(labels)
+            if i not in blank
         ]
 
     rest = items("train") if "train" in parts and split != "train" else []

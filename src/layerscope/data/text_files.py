@@ -75,9 +75,12 @@ def _json_lines(path: Path, text: str) -> list[Record]:
 
 def _delimited(path: Path, text: str, column: str, required: bool) -> list[Record] | None:
     """The header is the first row that names `column`, and it decides the delimiter."""
+    delimiters = {".csv": ",\t;|", ".tsv": "\t,;"}.get(
+        path.suffix.lower(), "\t,;" if required else "\t"
+    )
     lines = io.StringIO(text, newline=None).readlines()
     for start, line in enumerate(lines[: 20 if required else 1]):
-        for delimiter in ",\t;|" if required else "\t":
+        for delimiter in delimiters:
             header = [
                 cell.strip().lower()
                 for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])

@@ -44,7 +44,7 @@ def prepare(x: Array) -> Array:
 
 def compare(layers: list[Array], intervals: bool = False) -> tuple[Pairs, Pairs]:
     count = len(layers[0])
-    diagonals = np.stack([host(row_dots(wide := double(x), wide)) for x in layers])
+    diagonals = np.stack([host(double(row_dots(x, x))) for x in layers])
     products, margin = (
         _with_margin(layers) if intervals else (kernels.linear_products(layers), np.nan)
     )

@@ -24,6 +24,11 @@ def is_causal(config: Any) -> bool:
     return kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote
 
 
+def reads_left_to_right(model: Any, body: Any) -> bool:
+    """A causal language model, or CLIP's text tower, which is masked like one."""
+    return is_hugging_face(model) and (is_causal(model.config) or "CLIPText" in type(body).__name__)
+
+
 def unwrapped(model: Any) -> Any:
     """The model inside `torch.compile` and the data-parallel wrappers."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -43,7 +48,9 @@ def backbone(model: Any, text: bool) -> Any:
 def find_blocks(body: Any) -> list[nn.Module]:
     """timm lists its stages. In any other model they are the stacks of modules of one class."""
     info = getattr(body, "feature_info", None)
-    if info is not None:
+    if _is_stack(getattr(body, "blocks", None)):  # its list of stages may skip some of these
+        stages = list(body.blocks)
+    elif info is not None:
         stages = [
             body.get_submodule(entry["module"])
             for entry in getattr(info, "info", info)
@@ -91,5 +98,7 @@ def patch_embedding(body: Any) -> nn.Module | None:
     )
 
 
-def has_class_token(body: nn.Module) -> bool:
-    return any(name.endswith(CLASS_TOKENS) for name, _ in body.named_parameters())
+def has_class_token(model: Any, text: bool) -> bool:
+    if not text:
+        return any(name.endswith(CLASS_TOKENS) for name, _ in model.named_parameters())
+    return not getattr(getattr(model, "config", None), "is_encoder_decoder", False)

@@ -132,7 +132,12 @@ def inspect(
     """
     model, text = anatomy.unwrapped(model), batch.mask is not None
     body = anatomy.backbone(model, text)
-    causal = text and anatomy.is_hugging_face(model) and anatomy.is_causal(model.config)
+    causal = text and anatomy.reads_left_to_right(model, body)
+    if getattr(getattr(model, "config", None), "mask_ratio", None) is not None:
+        raise InputError(
+            "this model hides and shuffles patches at random. Use its timm version, such as "
+            "`vit_base_patch16_224.mae`."
+        )
     events = _trace(body, batch)
     seen: dict[tuple[nn.Module, bool], list[int]] = {}
     for moment, (module, is_input, _) in enumerate(events):
@@ -168,7 +173,7 @@ def inspect(
         entry = layer("embed" if text else "pos_embed", stack[0], is_input=True)
         patches = None if text else anatomy.patch_embedding(body)
         if class_token is None:
-            class_token = not causal if text else anatomy.has_class_token(body)
+            class_token = anatomy.has_class_token(model, text)
         prefix = int(causal or class_token)
         if text:
             layers.insert(0, entry)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,10 +42,8 @@ def objective(subject: Subject) -> Objective:
             "`model.classes` needs a checkpoint with a head, and must hold every label of the data."
         )
     if subject.loaded.has_head and labels and labels <= set(classes):
-        logits, note = (
-            lambda batch: first_tensor(network.call(batch, network.model)),
-            "loss of the model's own head",
-        )
+        logits: Callable[[Batch], torch.Tensor] = partial(own_logits, network)
+        note = "loss of the model's own head"
     else:
         logits, classes, note = fitted_head(subject)
     number = {name: i for i, name in enumerate(classes)}
@@ -64,6 +63,18 @@ def objective(subject: Subject) -> Objective:
         ).float()
 
     return Objective(score, note)
+
+
+def own_logits(network: Network, batch: Batch) -> torch.Tensor:
+    if network.causal and isinstance(batch.inputs, dict) and batch.mask is not None:
+        # A decoder's classifier finds the last real token by the padding id, not by the mask.
+        config, ids = network.model.config, batch.inputs["input_ids"]
+        last = ids.gather(1, batch.mask.sum(1, keepdim=True) - 1).flatten().tolist()
+        config.pad_token_id = min(set(range(batch.size + 1)) - set(last))
+        batch = replace(
+            batch, inputs=batch.inputs | {"input_ids": ids.where(batch.mask, config.pad_token_id)}
+        )
+    return first_tensor(network.call(batch, network.model))
 
 
 def head_classes(subject: Subject) -> list[str]:

@@ -21,6 +21,10 @@ FOLDER_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def read_weights(path: Path, ema: bool, trust_code: bool) -> State:
+    if (path / "adapter_config.json").exists():
+        raise InputError(
+            f"{path} holds an adapter, not a model. Merge it (`merge_and_unload`) and save that."
+        )
     if path.is_dir():
         path = next(
             (path / name for name in FOLDER_FILES if (path / name).exists()), path / FOLDER_FILES[0]

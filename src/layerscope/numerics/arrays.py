@@ -72,12 +72,17 @@ def magnitude(x: Array) -> float:
 
 def centred(x: Array, dtype: str = "float64") -> Array:
     """A copy with column means of zero and entries of order one, narrowed only at the end."""
+    return centred_with_unit(x, dtype)[0]
+
+
+def centred_with_unit(x: Array, dtype: str) -> tuple[Array, float]:
     xp = namespace(x)
     # Subtracting a row leaves exact zeros in a constant layer, which a rounded mean would not.
     y = x - (double(x[0]) if dtype == "float64" else x[0])
-    y /= magnitude(y)
-    y -= xp.asarray(y.mean(axis=0, dtype=xp.float64), dtype=y.dtype)
-    return xp.asarray(y, dtype=getattr(xp, dtype))
+    unit = magnitude(y)
+    y /= unit
+    y -= y.mean(axis=0)
+    return xp.asarray(y, dtype=getattr(xp, dtype)), unit
 
 
 def uncentred(x: Array) -> Array:

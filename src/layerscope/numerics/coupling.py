@@ -3,8 +3,10 @@
 import math
 
 from layerscope.numerics.arrays import Array, double, namespace
+from layerscope.numerics.parallel import side_by_side
 
-CHUNK = 2**21
+CHUNK = 2**19
+SHARES = 8
 
 
 def token_covariance(tokens: Array, center: str) -> Array:
@@ -12,19 +14,21 @@ def token_covariance(tokens: Array, center: str) -> Array:
     xp, (count, size, width) = namespace(tokens), tokens.shape
     axis, step = 2 if center == "features" else 0, max(1, CHUNK // (size * width))
     scale = max(abs(float(tokens[0].max())), abs(float(tokens[0].min()))) or 1.0
-    total = xp.zeros((size, size), dtype=xp.float64, device=tokens.device)
-    for start in range(0, count, step):
+    scale = 1.0 if 1e-9 < scale < 1e9 else scale  # squares must stay within float32's range
+
+    def summed(start: int) -> Array:
         part = tokens[start : start + step].swapaxes(0, 1)
         # With samples side by side, one product sums over them and over the features.
         z = xp.empty(part.shape, dtype=part.dtype, device=part.device)
-        xp.subtract(part, part.mean(axis=axis, keepdims=True), out=z)
-        z -= z.mean(axis=axis, keepdims=True)  # the first mean was rounded
-        z = xp.asarray(
-            z.reshape(size, -1) if 1e-9 < scale < 1e9 else z.reshape(size, -1) / scale,
-            dtype=xp.float32,
-        )
-        total += double(z @ z.T)
-    return total * (1 if 1e-9 < scale < 1e9 else scale**2) / (count * (width - 1))
+        xp.subtract(part, part[:, :, :1] if axis else part[:1], out=z)  # exact, whatever the offset
+        z -= z.mean(axis=axis, keepdims=True)
+        z = xp.asarray(z if scale == 1 else z / scale, dtype=xp.float32).reshape(size, -1)
+        return double(z @ z.T)
+
+    def share(first: int) -> Array:
+        return sum(map(summed, range(first * step, count, SHARES * step)))
+
+    return sum(side_by_side(share, range(SHARES), tokens[:step])) * scale**2 / (count * (width - 1))
 
 
 def coupling(covariance: Array) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 
 from layerscope.numerics.arrays import Array, double, host, namespace
 from layerscope.numerics.intervals import Z95
+from layerscope.numerics.parallel import side_by_side
 
 STRIP_ROWS = 128
 STRIP_BYTES = 2**28
@@ -45,13 +46,15 @@ def linear_products(layers: Sequence[Array]) -> np.ndarray:
 
 
 def _by_samples(layers: Sequence[Array]) -> np.ndarray:
-    total, height = np.zeros((len(layers), len(layers))), strip_height(layers)
-    for start in range(0, len(layers[0]), height):
+    height = strip_height(layers)
+
+    def from_row(start: int) -> np.ndarray:
         # The upper triangle counts twice, so the square on the diagonal gets half the weight.
         strip = linear_strip(layers, slice(start, start + height), start)
         strip[:, :, :height] *= 0.5**0.5
-        total += 2 * row_products(strip, strip).sum(axis=0)
-    return total
+        return 2 * row_products(strip, strip).sum(axis=0)
+
+    return np.sum(side_by_side(from_row, range(0, len(layers[0]), height), layers[0]), axis=0)
 
 
 def _by_features(layers: Sequence[Array]) -> np.ndarray:

@@ -12,10 +12,9 @@ import numpy as np
 from layerscope.numerics.arrays import (
     Array,
     beside,
-    centred,
+    centred_with_unit,
     double,
     host,
-    magnitude,
     namespace,
     require_samples,
     row_dots,
@@ -28,9 +27,11 @@ GATHER = 2**16
 
 def distinct_rows(x: Array) -> Array:
     """The first of each set of equal rows, in their order."""
-    plain = np.ascontiguousarray(host(x) + 0.0)  # adding zero turns -0.0 into 0.0
-    if len(np.unique(plain.view(np.uint32).sum(axis=1, dtype=np.uint64))) == len(x):
+    few = host(x[:, :: max(x.shape[1] // 8, 1)]) + 0.0  # adding zero turns -0.0 into 0.0
+    hashes = np.sort(np.ascontiguousarray(few).view(np.uint32).sum(axis=1, dtype=np.uint64))
+    if (hashes[1:] != hashes[:-1]).all():
         return x
+    plain = np.ascontiguousarray(host(x) + 0.0)
     _, first = np.unique(plain.view(f"V{plain[0].nbytes}").ravel(), return_index=True)
     return x[beside(x, np.sort(first))]
 
@@ -38,36 +39,26 @@ def distinct_rows(x: Array) -> Array:
 def nearest(x: Array, k: int) -> tuple[np.ndarray, np.ndarray]:
     """Distances (in an arbitrary unit) and indices of each row's k nearest others: N x k each."""
     require_samples(len(x), k + 1, f"finding {k} neighbours")
-    y = centred(x, "float32")
+    y, unit = centred_with_unit(x, "float32")
     # Half squared distances are |a|^2 / 2 + |b|^2 / 2 - a.b; shrinking the norms covers rounding.
     norms = row_dots(y, y) * (0.5 - 1.2e-7 * (4 + math.sqrt(y.shape[1])))
     bounds, index = _candidates(y, norms, min(k + 1, len(x) - 1))
-    unit = magnitude(x - x[0])
-    halves = _half_squares(x, np.arange(len(x)).repeat(k), index[:, :k].ravel(), unit).reshape(
-        -1, k
-    )
+    halves = _half_squares(x, np.arange(len(x)), index[:, :k], unit)
     reach = halves.max(axis=1)
     doubtful = np.flatnonzero(bounds[:, k] < reach) if k < len(x) - 1 else np.arange(0)
     index = index[:, :k]
     for start in range(0, len(doubtful), 256):
         rows = doubtful[start : start + 256]
         picked = beside(x, rows)
-        lower = host(_bounds(y[picked], y, norms[picked], norms))
+        lower = host(norms - y[picked] @ y.T + norms[picked, None])
         for row, within in zip(rows, lower <= reach[rows, None], strict=True):
             within[index[row]], within[row] = True, False
             others = np.flatnonzero(within)
-            exact = _half_squares(x, np.full(len(others), row), others, unit)
+            exact = _half_squares(x, np.array([row]), others[None], unit)[0]
             best = np.argsort(exact, kind="stable")[:k]
             halves[row], index[row] = exact[best], others[best]
     order = np.argsort(halves, axis=1, kind="stable")
     return np.sqrt(np.take_along_axis(halves, order, 1)), np.take_along_axis(index, order, 1)
-
-
-def _bounds(a: Array, b: Array, norms_a: Array, norms_b: Array) -> Array:
-    tile = a @ b.T
-    namespace(a).subtract(norms_b, tile, out=tile)
-    tile += norms_a[:, None]
-    return tile
 
 
 def _candidates(y: Array, norms: Array, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -91,11 +82,14 @@ def _candidates(y: Array, norms: Array, k: int) -> tuple[np.ndarray, np.ndarray]
     for i in range(0, count, size):
         for j in range(i, -1, -size):
             a, b = slice(i, i + size), slice(j, j + size)
-            tile = _bounds(y[a], y[b], norms[a], norms[b])
+            tile = y[a] @ y[b].T
+            xp.subtract(norms[b], tile, out=tile)
             if i == j:
                 tile.reshape(-1)[:: len(tile) + 1] = math.inf
                 offer(tile, np.arange(count)[a], j)
+                bounds[a] += host(norms[a])[:, None]  # a row's own norm does not change its order
                 continue
+            tile += norms[a, None]
             for side, start, other in ((tile, i, j), (tile.T, j, i)):
                 least = host(xp.amin(side, axis=1))
                 closer = np.flatnonzero(least < bounds[start : start + size, -1])
@@ -104,11 +98,14 @@ def _candidates(y: Array, norms: Array, k: int) -> tuple[np.ndarray, np.ndarray]
     return bounds, index
 
 
-def _half_squares(x: Array, a: np.ndarray, b: np.ndarray, unit: float) -> np.ndarray:
-    step = max(1, GATHER // x.shape[1]) if namespace(x) is np else GPU_TILE
-    a, b, parts = beside(x, a), beside(x, b), []
-    for start in range(0, len(a), step):
-        gaps = double(x[a[start : start + step]] - x[b[start : start + step]])
+def _half_squares(x: Array, rows: np.ndarray, others: np.ndarray, unit: float) -> np.ndarray:
+    """Between each of the rows and its own list of others."""
+    xp = namespace(x)
+    step = max((GATHER if xp is np else 2**26) // (others.shape[1] * x.shape[1]), 1)
+    rows, others, parts = beside(x, rows), beside(x, np.ascontiguousarray(others)), []
+    for start in range(0, len(rows), step):
+        gaps = x[others[start : start + step]]
+        gaps -= x[rows[start : start + step], None]
         gaps /= unit
-        parts.append(host(row_dots(gaps, gaps)) / 2)
+        parts.append(host(double(xp.linalg.vecdot(gaps, gaps))) / 2)
     return np.concatenate(parts)

@@ -40,6 +40,7 @@ def data_digest(data: Data, memo: Path) -> str:
         "classes": data.classes,
     }
     files = {key: Path(path).expanduser() for key, path in paths.items() if isinstance(path, str)}
+    formats = [path.suffix.lower() for path in files.values()]  # the suffix chooses the parser
     if data.images:
         root = Path(data.images).expanduser()
         files |= {f"images/{name}": root / name for name in list_images(root).names}
@@ -47,7 +48,9 @@ def data_digest(data: Data, memo: Path) -> str:
         exclude_defaults=True, exclude={"images", "root", *(paths.keys() & files.keys())}
     )
     hashes = contents(list(files.values()), memo) if files else []
-    return digest(settings, list(files), hashes, _folder_stamp(data.dataset, recursive=True))
+    return digest(
+        settings, formats, list(files), hashes, _folder_stamp(data.dataset, recursive=True)
+    )
 
 
 def model_digest(model: Model) -> str:
@@ -62,5 +65,5 @@ def _folder_stamp(name: str | None, recursive: bool = False) -> list[object]:
     folder = Path(name).expanduser() if name else None
     if not (folder and folder.is_dir()):
         return []
-    inner = sorted(path for path in folder.iterdir() if recursive and path.is_dir())
+    inner = sorted(path for path in folder.rglob("*") if path.is_dir()) if recursive else []
     return [stamp(path) for path in (folder, *inner)]

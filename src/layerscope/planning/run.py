@@ -191,8 +191,15 @@ class RunPlan:
     def prepare_job(self) -> Job:
         settings = self._settings("pooling", "layers", "token_moments") | self.probe_job().arguments
         checks = {name: METRICS[name].checks for name in self.metrics}
+        projected = [
+            name
+            for metric in self.metrics
+            for name in getattr(getattr(self.run, metric), "layers", None) or ()
+        ]
         files = len(self.checkpoints(0)) * len(self.seeds)
-        return Job(settings, stage("prepare"), {"checks": checks, "files": files})
+        return Job(
+            settings, stage("prepare"), {"checks": checks, "files": files, "projected": projected}
+        )
 
     def decode_job(self) -> Job:
         return Job(

@@ -25,7 +25,7 @@ def compare(
     metric = import_module(module)
 
     def between(a: Snapshot, b: Snapshot) -> Iterator[Row]:
-        require_same_samples([a, b])
+        require_same_samples(a, b)
         shared = [(pooling, pooling) for pooling in a.poolings if pooling in b.poolings]
         for poolings in shared or [(a.poolings[0], b.poolings[0])]:
             sides = {"a": a.view(poolings[0]).layers, "b": b.view(poolings[1]).layers}

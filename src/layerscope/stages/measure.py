@@ -14,10 +14,14 @@ from tqdm import tqdm
 
 from layerscope.errors import InputError
 from layerscope.files import digest, manifest_files
+from layerscope.layers import evenly
 from layerscope.measuring import Row
 from layerscope.memo import Memo
 from layerscope.store import Snapshot, open_snapshot, require_same_samples
 from layerscope.tables import tidy, write_table
+
+LONGEST_SERIES = 128
+"""A metric of the whole series is quadratic in it, so a longer one is thinned evenly."""
 
 
 def measure(
@@ -59,22 +63,14 @@ def measure(
                 {"pooling": pooling} | each for each in metric.measure_series(views, **settings)
             )
 
-    with ExitStack() as stack:
-        files = [file for manifest in manifests for file in manifest_files(manifest)]
-        opened = [stack.enter_context(open_snapshot(file)) for file in files]
-        snapshots = [each for each in opened if each.keys["checkpoint"] in numbers]
-        require_same_samples(snapshots)
-        if "labels" in checks and len(set(snapshots[0].labels or ())) < 2:
-            raise InputError(
-                f"the metric `{table.stem}` does not apply: the data has no two labels."
-            )
-        groups = defaultdict(list)
-        for each in snapshots:
-            whole = hasattr(metric, "measure_series")
-            groups[
-                each.path.parent.name if whole else f"{each.path.parent.name}/{each.path.stem}"
-            ].append(each)
-        for name, group in tqdm(groups.items(), desc=table.stem, delay=10, mininterval=2):
+    whole, groups = hasattr(metric, "measure_series"), defaultdict(list)
+    for file in _chosen(manifests, numbers, table.stem if "labels" in checks else None):
+        groups[file.parent.name if whole else f"{file.parent.name}/{file.stem}"].append(file)
+    for name, files in tqdm(groups.items(), desc=table.stem, delay=10, mininterval=2):
+        with ExitStack() as stack:
+            group = [
+                stack.enter_context(open_snapshot(file)) for file in evenly(files, LONGEST_SERIES)
+            ]
             key = digest(
                 code, settings, intervals, [(each.fingerprint, each.keys) for each in group]
             )
@@ -86,6 +82,22 @@ def measure(
         )
     print(memo)
     write_table(table, tidy(rows))
+
+
+def _chosen(
+    manifests: list[Path], numbers: list[int | None], needs_labels: str | None
+) -> list[Path]:
+    files, chosen = [file for manifest in manifests for file in manifest_files(manifest)], []
+    with open_snapshot(files[0]) as first:
+        if needs_labels and len(set(first.labels or ())) < 2:
+            raise InputError(
+                f"the metric `{needs_labels}` does not apply: the data has no two labels."
+            )
+        for file in files:
+            with open_snapshot(file) as snapshot:
+                require_same_samples(first, snapshot)
+                chosen += [file] * (snapshot.keys["checkpoint"] in numbers)
+    return chosen
 
 
 def _placer(device: str) -> Any:

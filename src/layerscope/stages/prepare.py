@@ -7,6 +7,7 @@ from layerscope.data.samples import Samples, load_samples
 from layerscope.disk import readable, require_space, used
 from layerscope.errors import InputError
 from layerscope.files import write_manifest
+from layerscope.layers import select
 from layerscope.models.moments import MAX_POSITIONS
 from layerscope.models.network import Network
 from layerscope.models.pooling import choose_poolings, require_tokens_to_average
@@ -22,6 +23,7 @@ def prepare(
     token_moments: bool,
     checks: dict[str, list[str]],
     files: int,
+    projected: list[str],
     description: Path,
 ) -> None:
     folder, module = description.parent, probe.module()
@@ -31,6 +33,7 @@ def prepare(
     samples = load_samples(path)
     reading = Reading.of(module, samples, layers)
     network = reading.network
+    select(projected, [layer.name for layer in network.layers])
     poolings = choose_poolings(network, bool(samples.marks), pooling)
     if samples.tokens:
         require_tokens_to_average(network, poolings, min(map(len, samples.tokens)))
