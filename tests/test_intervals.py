@@ -6,7 +6,7 @@ import reference
 import torch
 
 from layerscope.measuring import View
-from layerscope.metrics import cka, mutual_knn, spectrum, svcca, twonn
+from layerscope.metrics import cka, mutual_knn, procrustes, rbf_cka, spectrum, svcca, twonn
 from layerscope.models.moments import TokenMoments
 
 TRIALS = 200
@@ -32,6 +32,16 @@ def test_similarity_intervals_cover(name, similarity):
         0.90
         <= coverage(list(MEASURES[name](pair(seed, similarity)))[1] for seed in range(TRIALS))
         <= 0.98
+    )
+
+
+@pytest.mark.parametrize("similarity", [0, 0.3, 0.95])
+@pytest.mark.parametrize(
+    "measure", [procrustes.measure, lambda view: rbf_cka.measure(view, 240, 1.0)]
+)
+def test_further_intervals_cover(measure, similarity):
+    assert (
+        0.90 <= coverage(list(measure(pair(seed, similarity)))[1] for seed in range(TRIALS)) <= 0.98
     )
 
 

@@ -101,9 +101,9 @@ def per_pair(
     compare: Callable[[list[T]], Sequence[Pairs]],
 ) -> Iterator[Row]:
     """Rows for every ordered pair. `prepare` runs once per layer, and `compare` once in all."""
-    found = _each(layers, prepare)
-    prepared = {name: each for name, each in found.items() if not isinstance(each, Undefined)}
-    reasons = {name: f"{name}: {why}" for name, why in found.items() if name not in prepared}
+    tried = _each(layers, prepare)
+    prepared = {name: each for name, each in tried.items() if not isinstance(each, Undefined)}
+    reasons = {name: f"{name}: {why}" for name, why in tried.items() if name not in prepared}
     results = compare(list(prepared.values())) if prepared else []
     place = {name: i for i, name in enumerate(prepared)}
     for i, statistic in enumerate(statistics):

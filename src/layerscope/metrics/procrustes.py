@@ -6,46 +6,68 @@ the best rotation or reflection. Chance reorders one layer's samples.
 
 import math
 from collections.abc import Iterator
-from itertools import combinations_with_replacement
+from itertools import combinations
 
 import numpy as np
 
 from layerscope.measuring import Pairs, Row, View, per_pair
-from layerscope.numerics.arrays import Array, beside, centred, host, namespace, require_samples
-from layerscope.numerics.intervals import split_half_margin
+from layerscope.numerics.arrays import (
+    Array,
+    beside,
+    centred,
+    host,
+    namespace,
+    require_samples,
+    row_dots,
+)
+from layerscope.numerics.intervals import Z95
+from layerscope.numerics.parallel import side_by_side
 from layerscope.numerics.principal import narrowed, singular_values
+
+NOISE_SHARE = 4 / math.pi**2
+"""For unrelated layers, about this share of the variance that influence predicts is real. The
+share rises to 1 above chance, at a rate set by simulation."""
 
 
 def measure(view: View) -> Iterator[Row]:
     def compare(layers: list[Array]) -> list[Pairs]:
-        value, count = angles(layers, layers), len(layers[0])
-        np.fill_diagonal(value, 0)
-        if not view.intervals or count < 8:
-            return [Pairs(value)]
+        places = list(combinations(range(len(layers)), 2))
 
-        def of_part(rows: np.ndarray) -> np.ndarray:
-            parts = [x[beside(x, rows)] for x in layers]
-            parts = [x - x.mean(axis=0) for x in parts]
-            return angles(parts, parts)
+        def of_pair(place: tuple[int, int]) -> tuple[float, float, float]:
+            x, y = sorted((layers[i] for i in place), key=lambda layer: layer.shape[1])
+            return with_interval(x, y) if view.intervals else (cosine(x, y), math.nan, math.nan)
 
-        order = beside(layers[0], np.random.default_rng(0).permutation(count))
-        chance = angles(layers, [x[order] for x in layers])
-        return [Pairs(value, split_half_margin(of_part, count), chance, within=(0, math.pi / 2))]
+        found = np.stack(
+            [np.eye(len(layers)), np.zeros((len(layers),) * 2), np.full((len(layers),) * 2, np.nan)]
+        )
+        for (a, b), numbers in zip(places, side_by_side(of_pair, places, layers[0]), strict=True):
+            found[:, a, b] = found[:, b, a] = numbers
+        angle, chance = np.arccos(found[[0, 2]].clip(0, 1))
+        return [Pairs(angle, found[1] / np.sin(angle).clip(1e-4), chance, within=(0, math.pi / 2))]
 
     return per_pair(view.layers, ["procrustes"], prepare, compare)
 
 
 def prepare(x: Array) -> Array:
     require_samples(len(x), 3, "the Procrustes angle")
-    return narrowed(centred(x))
+    y = narrowed(centred(x))
+    return y / namespace(y).linalg.norm(y)
 
 
-def angles(first: list[Array], second: list[Array]) -> np.ndarray:
-    xp, cosines = namespace(first[0]), np.ones((len(first), len(first)))
-    norms = [float(host(xp.linalg.norm(x))) or math.nan for x in first]
-    for a, b in combinations_with_replacement(range(len(first)), 2):
-        if first[a] is not second[b]:
-            cross = first[a].T @ second[b]
-            nuclear = singular_values(cross if len(cross) <= len(cross.T) else cross.T).sum()
-            cosines[a, b] = cosines[b, a] = nuclear / (norms[a] * norms[b])
-    return np.arccos(cosines.clip(0, 1))
+def cosine(x: Array, y: Array) -> float:
+    return float(singular_values(x.T @ y).sum())
+
+
+def with_interval(x: Array, y: Array) -> tuple[float, float, float]:
+    """The cosine, its margin from each sample's influence, and its chance level."""
+    xp, cross = namespace(x), x.T @ y
+    squares, vectors = xp.linalg.eigh(cross @ cross.T)
+    singular = squares.clip(0) ** 0.5
+    value = float(singular.sum())
+    x, y, cross, vectors = (xp.asarray(each, dtype=xp.float32) for each in (x, y, cross, vectors))
+    inverse = xp.asarray(1 / singular.clip(1e-5 * value + 1e-30), dtype=xp.float32)
+    rotation = (vectors * inverse) @ (vectors.T @ cross)
+    influence = host(row_dots(x @ rotation, y) - value / 2 * (row_dots(x, x) + row_dots(y, y)))
+    chance = cosine(x, y[beside(y, np.random.default_rng(0).permutation(len(y)))])
+    real = 1 - (1 - NOISE_SHARE) * min(chance / max(value, 1e-30), 1) ** 6
+    return value, Z95 * math.sqrt(real * len(x) * influence.var()), chance

@@ -45,11 +45,9 @@ def measure(view: View, neighbours: int, penalty: float) -> Iterator[Row]:
         if view.intervals and len(y) >= 8:
             margins = split_half_margin(lambda part: scatter(y[part], classes[part]), len(y))
             chances = np.mean([scatter(y, other) for other in shuffled], axis=0)
-        for name, value, margin, chance in zip(
-            SCATTER, scatter(y, classes), margins, chances, strict=True
-        ):
+        for i, (name, value) in enumerate(zip(SCATTER, scatter(y, classes), strict=True)):
             note = "nothing varies within a class" if math.isnan(value) else ""
-            yield row(name, Estimate.around(value, margin, chance, note, (0, math.inf)))
+            yield row(name, Estimate.around(value, margins[i], chances[i], note, (0, math.inf)))
         yield row("class_dimension", attempt(class_dimension, x, classes, shuffled[:1]))
 
     return per_layer(view.layers, STATISTICS, rows)

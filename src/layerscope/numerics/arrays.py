@@ -30,6 +30,13 @@ def double(x: Array) -> Array:
     return xp.asarray(x, dtype=xp.float64)
 
 
+def _is_ordinary(x: Array) -> bool:
+    """Finite, and of a size whose products float32 can hold. One quick pass tells most arrays."""
+    flat = x.reshape(-1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return 1e-6 < float(flat @ flat) / len(flat) < 1e6
+
+
 def as_real(x: Any, name: str) -> Array:
     """A user's array as finite float32 or float64 values, without loss."""
     if hasattr(x, "detach"):
@@ -45,7 +52,7 @@ def as_real(x: Any, name: str) -> Array:
         x = xp.asarray(x, dtype=xp.float32 if x.dtype == xp.float16 else xp.float64)
     if 0 in x.shape:
         raise InputError(f"{name} is empty: its shape is {tuple(x.shape)}.")
-    if not (math.isfinite(x.max()) and math.isfinite(x.min())):
+    if not (_is_ordinary(x) or (math.isfinite(x.max()) and math.isfinite(x.min()))):
         raise InputError(f"{name} holds NaN or infinity.")
     return x
 
@@ -71,7 +78,7 @@ def magnitude(x: Array) -> float:
 
 
 def centred(x: Array, dtype: str = "float64") -> Array:
-    """A copy with column means of zero and entries of order one, narrowed only at the end."""
+    """A copy with column means of zero and entries of moderate size, narrowed only at the end."""
     return centred_with_unit(x, dtype)[0]
 
 
@@ -79,8 +86,9 @@ def centred_with_unit(x: Array, dtype: str) -> tuple[Array, float]:
     xp = namespace(x)
     # Subtracting a row leaves exact zeros in a constant layer, which a rounded mean would not.
     y = x - (double(x[0]) if dtype == "float64" else x[0])
-    unit = magnitude(y)
-    y /= unit
+    unit = 1.0 if _is_ordinary(y) else magnitude(y)
+    if unit != 1:
+        y /= unit
     y -= y.mean(axis=0)
     return xp.asarray(y, dtype=getattr(xp, dtype)), unit
 
@@ -98,7 +106,7 @@ def standardized(x: Array) -> Array:
 
 
 def row_dots(x: Array, y: Array) -> Array:
-    return namespace(x).einsum("...d,...d->...", x, y)
+    return namespace(x).linalg.vecdot(x, y)
 
 
 def shuffled_features(x: Array) -> Array:

@@ -106,6 +106,7 @@ def _half_squares(x: Array, rows: np.ndarray, others: np.ndarray, unit: float) -
     for start in range(0, len(rows), step):
         gaps = x[others[start : start + step]]
         gaps -= x[rows[start : start + step], None]
-        gaps /= unit
-        parts.append(host(double(xp.linalg.vecdot(gaps, gaps))) / 2)
+        if unit != 1:
+            gaps /= unit
+        parts.append(host(double(row_dots(gaps, gaps))) / 2)
     return np.concatenate(parts)
