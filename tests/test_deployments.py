@@ -213,12 +213,12 @@ def test_a_study_through_slurm_with_a_cancelled_training_job(tmp_path, slurm):
         if "rule_train" in line
     ]
     received = [
-        re.search(r"JobState=(\w+).*TimeLimit=(\S+).*MinMemoryNode=(\w+)", line).groups()
+        re.search(r"JobState=(\w+).*TimeLimit=(\S+).*MinMemoryNode=(\S+)", line).groups()
         for line in trainings
     ]
     assert received == [
         ("CANCELLED", "1-00:00:00", "32000M"),
-        ("COMPLETED", "1-00:00:00", "64000M"),
+        ("COMPLETED", "1-00:00:00", "62.50G"),
     ]
 
 

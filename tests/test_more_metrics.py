@@ -1,10 +1,13 @@
 """The further measures, each against a published implementation or its formula."""
 
+from importlib import import_module
+
 import numpy as np
 import pandas as pd
 import pytest
 import reference
 import skdim
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import linalg, optimize, stats
@@ -17,6 +20,7 @@ from sklearn.preprocessing import scale
 from support import values
 
 import layerscope as ls
+from layerscope.config.catalog import METRICS
 from layerscope.measuring import View
 from layerscope.metrics import (
     dimension_scale,
@@ -114,6 +118,24 @@ def test_gride():
         options={"xatol": 1e-9},
     )
     assert only(gride.measure(VIEW, 4), layer="x") == pytest.approx(fit.x, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n for n, m in METRICS.items() if m.reads == "activations" and set(m.needs) <= {"samples"}],
+)
+def test_the_same_code_runs_on_torch_tensors(name):
+    """As it must on a GPU."""
+    measure = import_module(METRICS[name].module).measure
+    settings = METRICS[name].settings().model_dump(exclude={"checkpoints"})
+    layers = {"x": X[:60].astype(np.float32), "wide": np.tile(Y[:60], 10).astype(np.float32)}
+    tensors = {layer: torch.tensor(x) for layer, x in layers.items()}
+    tables = (
+        pd.DataFrame(measure(View(each, ["id"] * 60, VIEW.labels[:60]), **settings))
+        for each in (layers, tensors)
+    )
+    columns = ["statistic"] if name == "tsne" else ["statistic", "value", "high", "chance"]
+    pd.testing.assert_frame_equal(*(table[columns] for table in tables), rtol=1e-3, atol=2e-4)
 
 
 def test_decimation_finds_a_plateau_only_without_noise():

@@ -154,6 +154,13 @@ def test_moved_results_keep_their_work_and_notice_new_settings(study):
     assert len(list(moved.glob("results/vit/checkpoints/*/*/*.safetensors"))) == before
 
 
+def test_moved_results_never_train_on_old_images(study):
+    moved = study.folder.with_name("moved with other images")
+    shutil.copytree(study.folder, moved, ignore=shutil.ignore_patterns(".snakemake", "1_0.png"))
+    write_config(moved, {"vit": RUN})
+    assert {"decode", "train"} <= jobs(snakemake(moved, TARGETS[2], "-n", root=study.root)).keys()
+
+
 def test_a_killed_training_resumes_to_the_same_weights(here):
     run = RUN | {"train": {"epochs": 40, "batch_size": 16}}
     image_folder("photos")

@@ -16,7 +16,7 @@ from layerscope.errors import InputError
 from layerscope.models.anatomy import unwrapped
 from layerscope.models.batches import Batch
 from layerscope.models.collecting import collect
-from layerscope.models.network import inspect
+from layerscope.models.inspection import inspect
 from layerscope.models.pooling import choose_poolings, require_tokens_to_average
 from layerscope.models.weights import weights_hash
 from layerscope.series import Checkpoint

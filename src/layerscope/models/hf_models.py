@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
+from huggingface_hub.utils import enable_progress_bars
 from safetensors import SafetensorError
 
 from layerscope.config.base import MAX_TOKENS
@@ -21,6 +23,8 @@ from layerscope.series import Checkpoint
 
 transformers.logging.set_verbosity_error()  # what it warns of when loading is checked below
 transformers.logging.disable_progress_bar()
+if not HF_HUB_DISABLE_PROGRESS_BARS:
+    enable_progress_bars()  # but a download is worth watching
 
 
 def _fetch(kind: Any, spec: Model, source: str | None = None, **options: Any) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 
 from layerscope.data.samples import Samples
 from layerscope.models.batches import Batch, batches
-from layerscope.models.network import Network, inspect
+from layerscope.models.inspection import inspect
+from layerscope.models.network import Network
 
 
 @dataclass(frozen=True)

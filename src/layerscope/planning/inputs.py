@@ -1,6 +1,7 @@
 """Digests of what the user brings, so that a change in it is noticed."""
 
 import hashlib
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,8 @@ def contents(files: list[Path], memo: Path) -> list[str]:
     known = {}
     with suppress(OSError, ValueError):
         known = read_json(memo)
+    if len(files) - len(known) > 5000:
+        print(f"Reading {len(files):,} files once, to notice later changes.", file=sys.stderr)
     now = {}
     for file in files:
         try:

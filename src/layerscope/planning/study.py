@@ -5,7 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from layerscope.config.catalog import COMPARISONS, FIGURES, Figure
+from layerscope.config.catalog import COMPARISONS, FIGURES
+from layerscope.config.entries import Figure
 from layerscope.config.schema import Study
 from layerscope.errors import InputError, unknown
 from layerscope.jobs import Job
