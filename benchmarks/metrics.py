@@ -11,9 +11,10 @@ from scipy.linalg import subspace_angles
 from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import PredefinedSplit, cross_val_score
 from sklearn.preprocessing import scale
+from support import snakemake, write_config
 
 import layerscope as ls
-from benchmarks.timing import ROOT, cost, header, line
+from benchmarks.timing import ROOT, cost, header, line, scratch
 from layerscope.config.catalog import METRICS
 from layerscope.measuring import View
 from layerscope.metrics import probe
@@ -197,24 +198,45 @@ def large():
 
 
 def intervals():
-    """Each metric on one pooling of one checkpoint, in this process."""
-    header("Metric", "Values alone", "With intervals and chance", "Ratio")
+    """Each metric in this process; and those over three times dearer there, through Snakemake."""
+    header("Metric", "Values alone", "With intervals and chance", "Ratio", "In the workflow")
     layers, digit = real()
+    ids, names = list(map(str, range(1000))), list(map(str, digit))
     for name, metric in METRICS.items():
-        if metric.reads == "activations" and not set(metric.needs) - {"samples"}:
-            measure, settings = (
-                import_module(metric.module).measure,
-                metric.settings().model_dump(exclude={"checkpoints"}),
+        if (
+            metric.reads != "activations"
+            or set(metric.needs) - {"samples"}
+            or name in ("pca", "tsne")
+        ):
+            continue
+        measure, settings = (
+            import_module(metric.module).measure,
+            metric.settings().model_dump(exclude={"checkpoints"}),
+        )
+        views = (View(layers, ids, names, each) for each in (False, True))
+        plain, full = (
+            cost(lambda v=view, m=measure, s=settings: pd.DataFrame(m(v, **s)), 0.5)
+            for view in views
+        )
+        ratio = full.seconds / plain.seconds
+        line(
+            name, plain, full, f"{ratio:.1f}x", f"{in_the_workflow(name):.1f}x" if ratio > 3 else ""
+        )
+
+
+def in_the_workflow(metric):
+    """The same ratio for the metric's table over three checkpoints, start-up included."""
+    with scratch() as folder:
+        for step in range(3):
+            np.savez(f"step_{step}.npz", label=real()[1], **real()[0])
+        seconds = []
+        for each in (False, True):
+            write_config(folder, {"run": {"activations": "*.npz", "intervals": each}})
+            snakemake(folder, "results/run/activations/seed_0/part_0.json")
+            seconds.append(
+                cost(lambda: snakemake(folder, f"results/run/metrics/{metric}.csv"), 0).seconds
             )
-            views = (
-                View(layers, list(map(str, range(1000))), list(map(str, digit)), each)
-                for each in (False, True)
-            )
-            plain, full = (
-                cost(lambda v=view, m=measure, s=settings: pd.DataFrame(m(v, **s)), 1)
-                for view in views
-            )
-            line(name, plain, full, f"{full.seconds / plain.seconds:.1f}x")
+    return seconds[1] / seconds[0]
 
 
 def labels():
