@@ -9,7 +9,7 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from layerscope.figures.canvas import Canvas, clipped, moment, pooling_name, short, title
+from layerscope.figures.canvas import Canvas, clipped, moment, pooling_name, title
 from layerscope.layers import blocks, evenly
 from layerscope.summaries import at_last, layers_of, of, over_seeds
 
@@ -142,14 +142,8 @@ def redundancy(canvas: Canvas, table: pd.DataFrame) -> None:
     [ax] = canvas.panels(1, size=(4.0, 3.2))
     ax.axhline(0, color="0.3", linestyle=":", linewidth=1)
     ax.vlines(both["x"], both["low"], both["high"], color="0.8", zorder=1)
-    ax.scatter(both["x"], both["value"], c=range(len(both)), cmap=canvas.cmap, s=24, zorder=2)
-    if len(both):
-        _annotate(
-            ax,
-            both["x"].to_numpy(),
-            both["value"].to_numpy(),
-            [short(layer) for layer in both.index],
-        )
+    colours = canvas.depth_colours(list(cost.index), [ax])
+    ax.scatter(both["x"], both["value"], c=[colours[name] for name in both.index], s=24, zorder=2)
     ax.set(
         xlabel="CKA of a block's output with its input",
         ylabel="Rise in loss when skipped",
