@@ -56,7 +56,7 @@ def measure(view: View, neighbours: int, penalty: float) -> Iterator[Row]:
 def purity(x: Array, classes: np.ndarray, neighbours: int) -> Estimate:
     index, sizes = nearest(x, neighbours)[1], np.bincount(classes)
     shares = (classes[index] == classes[:, None]).mean(axis=1)
-    chance = sizes @ (sizes - 1) / (len(x) * (len(x) - 1))
+    chance = float(sizes @ (sizes - 1)) / (len(x) * (len(x) - 1))
     return Estimate.around(shares.mean(), Z95 * linked_error(shares, index), chance, within=(0, 1))
 
 
