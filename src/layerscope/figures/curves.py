@@ -136,7 +136,7 @@ def mean_by_checkpoint(canvas: Canvas, table: pd.DataFrame, statistic: str, labe
         line = over_seeds(rows, "checkpoint")
         curve(ax, line.index, line, colour, entry)
     time_axis(ax, table)
-    ax.set_ylabel(f"Mean {label} between blocks")
+    ax.set(ylabel=label, title="mean over pairs of blocks")
     canvas.legend(table)
 
 
