@@ -134,8 +134,8 @@ def part(name):
 
 LEVELS = [
     {"errors", "__version__"},
-    {"files", "layers", "series", "locking", "disk", "config"},
-    {"numerics", "measuring", "records", "summaries", "tables"},
+    {"files", "layers", "series", "locking", "disk", "allowance", "config"},
+    {"numerics", "measuring", "pairs", "records", "summaries", "tables"},
     {"store", "memo", "data", "metrics"},
     {"models", "figures", "findings", "report", "jobs"},
     {"training", "observatories"},

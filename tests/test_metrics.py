@@ -1,6 +1,7 @@
 """The paper's metrics against reference values, plain float64 versions and scikit-dimension."""
 
 import tracemalloc
+from importlib import import_module
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,9 @@ from hypothesis import strategies as st
 from scipy.stats import ortho_group
 
 import layerscope as ls
+from layerscope.config.catalog import METRICS
 from layerscope.measuring import View
-from layerscope.metrics import cka, spectrum
+from layerscope.metrics import spectrum
 from layerscope.numerics import neighbours
 
 seeds = st.integers(0, 2**32 - 1)
@@ -110,14 +112,24 @@ def test_matrices_hold_every_pair():
             np.testing.assert_allclose(frame, expected, atol=1e-6)
 
 
-def test_a_memory_limit_changes_no_value():
-    layers = dict(zip("abcde", related(2, widths=(10, 20, 30, 5, 12)), strict=True))
-    sizes = {name: x.nbytes for name, x in layers.items()}
-    whole, parts = (
-        pd.DataFrame(cka.measure(View(layers, sizes=sizes, memory=memory)))
-        for memory in (1e9, 30_000)
-    )
-    pd.testing.assert_frame_equal(whole, parts, atol=1e-5)
+@pytest.mark.parametrize(
+    "name", ["cka", "svcca", "pwcca", "procrustes", "rbf_cka", "rsa", "mutual_knn"]
+)
+def test_a_memory_limit_is_kept_and_changes_no_value(name):
+    layers = dict(zip("abcdefgh", related(2, 300, (30, 40, 30, 25) * 2), strict=True))
+    layers["c"] = np.ones((300, 30))
+    shapes = {layer: x.shape for layer, x in layers.items()}
+    measure = import_module(METRICS[name].module).measure
+    settings = METRICS[name].settings().model_dump(exclude={"checkpoints"})
+    tables, peaks = [], []
+    for memory in (0, 1e9, 0):  # the first call imports and caches
+        tracemalloc.start()
+        found = measure(View(layers, shapes=shapes, memory=memory), **settings)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        tables.append(pd.DataFrame(found))
+    pd.testing.assert_frame_equal(tables[1], tables[2], atol=1e-5)
+    assert peaks[2] < peaks[1]
 
 
 def test_twonn_equals_scikit_dimension():

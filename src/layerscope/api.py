@@ -6,17 +6,18 @@ An undefined value is NaN, with a warning that says why. Bad input raises ValueE
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from layerscope.errors import InputError
-from layerscope.measuring import Row, View, attempt
+from layerscope.measuring import View, attempt
 from layerscope.metrics import cka as _cka
 from layerscope.metrics import svcca as _svcca
 from layerscope.metrics import twonn as _twonn
+from layerscope.metrics.participation_ratio import ratio
 from layerscope.numerics import coupling, halfplanes
 from layerscope.numerics.arrays import (
     Array,
@@ -29,8 +30,8 @@ from layerscope.numerics.arrays import (
     uncentred,
 )
 from layerscope.numerics.intervals import Estimate
-from layerscope.numerics.principal import energies
-from layerscope.numerics.spectra import summary
+from layerscope.numerics.principal import small_side
+from layerscope.pairs import PairTable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 Layers = Mapping[str, Any]
-Measure = Callable[[View], Iterable[Row]]
+Measure = Callable[[View], PairTable]
 
 
 def _at_full_precision(function: Callable[P, R]) -> Callable[P, R]:
@@ -100,13 +101,8 @@ def twonn(x: Any, standardize: bool = False) -> float:
 def participation_ratio(x: Any, center: bool = True) -> float:
     """(sum s^2)^2 / sum s^4 over the singular values of x (N x D)."""
     x = as_matrix(x, "x")
-    return _value(
-        attempt(
-            lambda: Estimate(
-                summary("participation_ratio", energies(centred(x) if center else uncentred(x)))
-            )
-        )
-    )
+    shift = centred if center else uncentred
+    return _value(attempt(lambda: Estimate(ratio(small_side(shift(x))))))
 
 
 def separability(points: Any, members: Any) -> float:
@@ -178,21 +174,19 @@ def _between(layers: Layers, other: Layers | None, measure: Measure, statistic: 
             raise InputError(f"{first} has {len(arrays[first])} samples and {name} has {len(x)}.")
         if x.device != arrays[first].device:
             arrays[name] = beside(arrays[first], host(x))
-    rows = {
-        (r["layer_a"], r["layer_b"]): r
-        for r in measure(View(arrays, intervals=False))
-        if r["statistic"] == statistic
-    }
-    found = [[rows[a, b] for b in right] for a in left]
-    for note in dict.fromkeys(r["note"] for line in found for r in line if math.isnan(r["value"])):
+    table = measure(View(arrays, intervals=False))
+    block = np.s_[: len(left), -len(right) :]
+    values, notes = table.numbers[statistic][block][..., 0], table.notes[statistic][block]
+    for note in dict.fromkeys(notes[np.isnan(values)]):
         warnings.warn(f"{statistic} is undefined: {note}", RuntimeWarning, stacklevel=4)
-    return np.array([[r["value"] for r in line] for line in found])
+    return values
 
 
 def _frame(values: np.ndarray, layers: Layers, other: Layers | None) -> "pd.DataFrame":
     import pandas as pd
 
-    return pd.DataFrame(values, index=list(layers), columns=list(other or layers))
+    index = pd.Index(list(layers))
+    return pd.DataFrame(values, index, list(other) if other else index.copy())
 
 
 def _value(found: Estimate | float) -> float:

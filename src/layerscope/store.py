@@ -134,7 +134,7 @@ class Snapshot:
             Lazy(list(layers), lambda name: place(self._read(layers, name))),
             self.ids,
             self.labels,
-            sizes={name: dataset.nbytes for name, dataset in layers.items()},
+            shapes={name: dataset.shape for name, dataset in layers.items()},
             cyclic=self.provenance.get("cyclic", False),
             controls=controls,
             **options,

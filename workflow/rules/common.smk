@@ -47,7 +47,7 @@ def job(get):
 
 
 def threads_for(kind):
-    return for_run(lambda run, _: MACHINE.threads_for(run.run, kind))
+    return for_run(lambda run, _: MACHINE.threads_for(run, kind))
 
 
 def gpus_for(kind):

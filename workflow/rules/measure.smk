@@ -52,6 +52,7 @@ rule compare:
         metric=metrics_that_read("activations"),
     conda:
         ENVIRONMENT
+    threads: lambda w: MACHINE.threads_for(plan.pairs[w.pair][0], "measure")
     params:
         **job(lambda w: plan.compare_job(w.pair, w.metric)),
     script:

@@ -8,4 +8,5 @@ run(
     first=list(snakemake.input.first),
     second=list(snakemake.input.second),
     table=snakemake.output[0],
+    memory_mb=snakemake.resources.get("mem_mb"),
 )

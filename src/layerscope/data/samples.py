@@ -1,6 +1,5 @@
 """Samples as a model takes them, decoded or tokenised once for all checkpoints."""
 
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from layerscope.allowance import threads
 from layerscope.files import atomic, read_json, write_json
 
 
@@ -61,12 +61,11 @@ def save_pixels(path: Path, items: Sequence[Any], decode: Callable[[Any], np.nda
         "fortran_order": False,
         "shape": (len(items), *decode(items[0]).shape),
     }
-    threads = int(os.environ.get("OMP_NUM_THREADS", "1"))
     bar = tqdm(total=len(items), desc="decoding images", unit="image", delay=3, mininterval=1)
     with (
         atomic(path.with_suffix(".npy")) as scratch,
         scratch.open("wb") as file,
-        ThreadPoolExecutor(threads) as pool,
+        ThreadPoolExecutor(threads()) as pool,
         bar,
     ):
         np.lib.format.write_array_header_1_0(file, header)

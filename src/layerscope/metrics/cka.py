@@ -8,13 +8,11 @@ For layers X and Y (N x D) with centred columns, and their Gram matrices K and L
 Chance is the exact mean of `cka` over all orders of one layer's rows.
 """
 
-from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import product
 
 import numpy as np
 
-from layerscope.measuring import Pairs, Row, View, in_groups, per_pair
+from layerscope.measuring import View
 from layerscope.numerics import kernels
 from layerscope.numerics.arrays import (
     Array,
@@ -25,16 +23,19 @@ from layerscope.numerics.arrays import (
     require_samples,
     row_dots,
 )
+from layerscope.numerics.intervals import Estimate
+from layerscope.pairs import Pairs, PairTable, per_pair
 
 INTERVAL_ROWS = 1024
 
 
-def measure(view: View) -> list[Row]:
-    return in_groups(view, partial(pairs, intervals=view.intervals))
+def measure(view: View) -> PairTable:
+    both = partial(compare, intervals=view.intervals)
+    return per_pair(view, ["cka", "cka_debiased"], prepare, both, held=lambda n, d: 4 * n * d)
 
 
-def pairs(layers: Mapping[str, Array], intervals: bool) -> Iterator[Row]:
-    return per_pair(layers, ["cka", "cka_debiased"], prepare, partial(compare, intervals=intervals))
+def estimate(x: Array, y: Array, intervals: bool) -> Estimate:
+    return Estimate(*compare([prepare(x), prepare(y)], intervals)[0].numbers[0, 1].tolist())
 
 
 def prepare(x: Array) -> Array:
@@ -72,5 +73,5 @@ def _debiased(products: np.ndarray, diagonals: np.ndarray) -> Pairs:
     flat = (np.diag(hsic) < 1e-6 * np.diag(products)) | (count < 4)
     hsic[flat, flat] = np.nan
     why = "debiased CKA needs at least 4 samples that are not all equally far apart"
-    notes = {(a, b): why for a, b in product(range(len(flat)), repeat=2) if flat[a] or flat[b]}
+    notes = dict.fromkeys(zip(*np.nonzero(flat[:, None] | flat), strict=True), why)
     return Pairs(kernels.cosines(hsic), chance=0.0, notes=notes)

@@ -31,6 +31,6 @@ def fit(distances: np.ndarray, index: np.ndarray) -> tuple[float, float]:
 
     if scores(1e6).mean() > 0:
         return math.inf, math.nan
-    d = brentq(lambda d: scores(d).mean(), 1e-6, 1e6)
+    d = 1 / brentq(lambda inverse: scores(1 / inverse).mean(), 1e-6, 1e6)  # nearly linear in 1 / d
     slope = (scores(d * 0.999).mean() - scores(d * 1.001).mean()) / 0.002
     return d, linked_error(scores(d) / slope, index)

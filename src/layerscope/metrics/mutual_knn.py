@@ -4,19 +4,25 @@ The share of a sample's k nearest neighbours in one layer that are also among it
 the other, averaged over samples. Chance is k / (N - 1).
 """
 
-from collections.abc import Iterator
 from itertools import combinations
 
 import numpy as np
 
-from layerscope.measuring import Pairs, Row, View, per_pair
+from layerscope.measuring import View
 from layerscope.numerics.dimension import linked_error
 from layerscope.numerics.intervals import Z95
 from layerscope.numerics.neighbours import nearest
+from layerscope.pairs import Pairs, PairTable, per_pair
 
 
-def measure(view: View, neighbours: int) -> Iterator[Row]:
-    return per_pair(view.layers, ["mutual_knn"], lambda x: nearest(x, neighbours)[1], compare)
+def measure(view: View, neighbours: int) -> PairTable:
+    return per_pair(
+        view,
+        ["mutual_knn"],
+        lambda x: nearest(x, neighbours)[1],
+        compare,
+        held=lambda n, _: 8 * n * neighbours,
+    )
 
 
 def compare(indices: list[np.ndarray]) -> list[Pairs]:

@@ -1,32 +1,38 @@
 """Effective dimension: (sum s^2)^2 / sum s^4 over a layer's singular values s.
 
-Labels play no part in it, so chance shuffles each feature on its own.
+For G = X^T X that is tr(G)^2 / |G|^2, which takes no decomposition. Labels play no part in it,
+so chance shuffles each feature on its own.
 """
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from layerscope.measuring import Row, View, per_layer, row
-from layerscope.numerics.arrays import Array, shuffled_features
-from layerscope.numerics.forms import SUFFIXES, forms
-from layerscope.numerics.intervals import Estimate
-from layerscope.numerics.principal import energies, principal
-from layerscope.numerics.spectra import margins, summary
+from layerscope.numerics.arrays import Array, host, row_dots, shuffled_features
+from layerscope.numerics.forms import SUFFIXES, Form, in_forms
+from layerscope.numerics.intervals import Z95, Estimate
+from layerscope.numerics.principal import is_wide, small_side
 
 NAME = "participation_ratio"
 
 
 def measure(view: View) -> Iterator[Row]:
+    def rows(x: Array) -> Iterator[Row]:
+        return (row(NAME + suffix, found) for suffix, found in in_forms(x, estimate).items())
+
     return per_layer(view.layers, [NAME + suffix for suffix in SUFFIXES], rows)
 
 
-def rows(x: Array) -> Iterator[Row]:
-    for form in forms(x):
-        components = principal(form.x)
-        value, chance = (
-            summary(NAME, components.energies),
-            summary(NAME, energies(shuffled_features(form.x))),
-        )
-        yield row(
-            NAME + form.suffix,
-            Estimate.around(value, margins(components)[NAME], chance, form.note, (1, len(x))),
-        )
+def ratio(gram: Array) -> float:
+    return float(gram.trace() ** 2 / (gram * gram).sum())
+
+
+def estimate(form: Form) -> Estimate:
+    x, gram = form.x, small_side(form.x)
+    # Each sample's part in tr(G) and in |G|^2 gives its influence on the ratio.
+    in_trace = host(row_dots(x, x))
+    in_square = host(row_dots(gram, gram) if is_wide(x) else row_dots(x @ gram, x))
+    influence = 2 * ratio(gram) * (in_trace / in_trace.sum() - in_square / in_square.sum())
+    margin, chance = Z95 * float(np.linalg.norm(influence)), ratio(small_side(shuffled_features(x)))
+    return Estimate.around(ratio(gram), margin, chance, form.note, (1, len(x)))

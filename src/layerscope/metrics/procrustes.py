@@ -5,12 +5,11 @@ the best rotation or reflection. Chance reorders one layer's samples.
 """
 
 import math
-from collections.abc import Iterator
 from itertools import combinations
 
 import numpy as np
 
-from layerscope.measuring import Pairs, Row, View, per_pair
+from layerscope.measuring import View
 from layerscope.numerics.arrays import (
     Array,
     beside,
@@ -23,13 +22,14 @@ from layerscope.numerics.arrays import (
 from layerscope.numerics.intervals import Z95
 from layerscope.numerics.parallel import side_by_side
 from layerscope.numerics.principal import narrowed, singular_values
+from layerscope.pairs import Pairs, PairTable, per_pair
 
 NOISE_SHARE = 4 / math.pi**2
 """For unrelated layers, about this share of the variance that influence predicts is real. The
 share rises to 1 above chance, at a rate set by simulation."""
 
 
-def measure(view: View) -> Iterator[Row]:
+def measure(view: View) -> PairTable:
     def compare(layers: list[Array]) -> list[Pairs]:
         places = list(combinations(range(len(layers)), 2))
 
@@ -45,7 +45,7 @@ def measure(view: View) -> Iterator[Row]:
         angle, chance = np.arccos(found[[0, 2]].clip(0, 1))
         return [Pairs(angle, found[1] / np.sin(angle).clip(1e-4), chance, within=(0, math.pi / 2))]
 
-    return per_pair(view.layers, ["procrustes"], prepare, compare)
+    return per_pair(view, ["procrustes"], prepare, compare, held=lambda n, d: 8 * n * min(n, d))
 
 
 def prepare(x: Array) -> Array:

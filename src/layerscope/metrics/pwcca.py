@@ -4,24 +4,24 @@ Each canonical correlation is weighted by sum_j |h . x_j|, for its canonical var
 columns x_j of `layer_a`. So the measure is not symmetric. Chance reorders the other's samples.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from layerscope.measuring import Pairs, Row, View, per_pair
+from layerscope.measuring import View
 from layerscope.numerics.arrays import beside, host, namespace
 from layerscope.numerics.principal import cross_products
 from layerscope.numerics.subspaces import Subspace, Truncation
+from layerscope.pairs import Pairs, PairTable, per_pair
 
 
-def measure(view: View, variance: float, max_components: int | None) -> Iterator[Row]:
+def measure(view: View, variance: float, max_components: int | None) -> PairTable:
     cut = Truncation(variance, max_components, view.intervals, keep_features=True)
 
     def compare(spaces: list[Subspace]) -> list[Pairs]:
-        return [cut.pairs(spaces, weighted_correlations, lambda: chance(spaces))]
+        return [cut.pairs(spaces, weighted_correlations, chances)]
 
-    return per_pair(view.layers, ["pwcca"], cut.subspace, compare)
+    return per_pair(view, ["pwcca"], cut.subspace, compare, cut.held)
 
 
 def weighted_correlations(
@@ -41,7 +41,7 @@ def weighted_correlations(
     return values
 
 
-def chance(spaces: list[Subspace]) -> np.ndarray:
+def chances(spaces: list[Subspace]) -> np.ndarray:
     rng, first = np.random.default_rng(0), spaces[0].basis
     orders = (beside(first, rng.permutation(len(first))) for _ in range(4))
     return np.mean(

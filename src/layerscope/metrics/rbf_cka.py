@@ -4,18 +4,23 @@ K_ij = exp(-|x_i - x_j|^2 / (2 sigma^2)), where sigma^2 is `bandwidth`^2 times t
 N^2 squared distances, as in the authors' notebook. The kernels are centred and then aligned.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from layerscope.errors import Undefined
-from layerscope.measuring import Pairs, Row, View, per_pair
+from layerscope.measuring import View
 from layerscope.numerics import kernels
 from layerscope.numerics.arrays import Array, centred, double, host, namespace, require_samples
+from layerscope.pairs import Pairs, PairTable, per_pair
 
 
-def measure(view: View, max_samples: int, bandwidth: float) -> Iterator[Row]:
-    return per_pair(view.layers, ["rbf_cka"], lambda x: kernel(x[:max_samples], bandwidth), compare)
+def measure(view: View, max_samples: int, bandwidth: float) -> PairTable:
+    return per_pair(
+        view,
+        ["rbf_cka"],
+        lambda x: kernel(x[:max_samples], bandwidth),
+        compare,
+        held=lambda n, _: 4 * min(n, max_samples) ** 2,
+    )
 
 
 def kernel(x: Array, bandwidth: float) -> Array:

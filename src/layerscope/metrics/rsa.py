@@ -4,13 +4,10 @@ A layer's dissimilarity of two samples is 1 minus the Pearson correlation of the
 is the Spearman correlation of two layers' dissimilarities over all pairs of different samples.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
-from scipy.stats import rankdata
 
 from layerscope.errors import Undefined
-from layerscope.measuring import Pairs, Row, View, per_pair
+from layerscope.measuring import View
 from layerscope.numerics import kernels
 from layerscope.numerics.arrays import (
     Array,
@@ -21,10 +18,17 @@ from layerscope.numerics.arrays import (
     row_dots,
     uncentred,
 )
+from layerscope.pairs import Pairs, PairTable, per_pair
 
 
-def measure(view: View, max_samples: int) -> Iterator[Row]:
-    return per_pair(view.layers, ["rsa"], lambda x: ranks(x[:max_samples]), compare)
+def measure(view: View, max_samples: int) -> PairTable:
+    return per_pair(
+        view,
+        ["rsa"],
+        lambda x: ranks(x[:max_samples]),
+        compare,
+        held=lambda n, _: 4 * min(n, max_samples) ** 2,
+    )
 
 
 def ranks(x: Array) -> Array:
@@ -37,8 +41,12 @@ def ranks(x: Array) -> Array:
     if float(lengths.min()) == 0:
         raise Undefined("a sample's features are all equal, so it correlates with nothing")
     y /= lengths[:, None]
-    upper, matrix = np.triu_indices(len(x), 1), np.zeros((len(x), len(x)), np.float32)
-    ranked = rankdata(-host(y @ y.T)[upper].round(13))  # rounding keeps repeated rows tied
+    upper, matrix = ~np.tri(len(x), dtype=bool), np.zeros((len(x), len(x)), np.float32)
+    # Rounding keeps repeated rows tied. Ties share their mean rank.
+    _, place, ties = np.unique(
+        -host(y @ y.T)[upper].round(13), return_inverse=True, return_counts=True
+    )
+    ranked = (ties.cumsum() - (ties - 1) / 2)[place]
     if np.ptp(ranked) == 0:
         raise Undefined("all samples are equally dissimilar")
     matrix[upper] = ranked / ranked.mean() - 1

@@ -62,7 +62,7 @@ def purity(x: Array, classes: np.ndarray, neighbours: int) -> Estimate:
 
 def alignment(x: Array, classes: np.ndarray, intervals: bool) -> Estimate:
     one_hot = beside(x, np.eye(classes.max() + 1, dtype=np.float32)[classes])
-    return cka.compare([cka.prepare(x), cka.prepare(one_hot)], intervals)[0].estimate(0, 1)
+    return cka.estimate(x, one_hot, intervals)
 
 
 def scatter(x: np.ndarray, classes: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 from layerscope.errors import Undefined
 from layerscope.measuring import Row, View, attempt, per_layer, row
 from layerscope.numerics.arrays import Array
-from layerscope.numerics.forms import SUFFIXES, forms
+from layerscope.numerics.forms import SUFFIXES, Form, in_forms
 from layerscope.numerics.halfplanes import through_origin, with_intercept
 from layerscope.numerics.intervals import Estimate, proportion
 from layerscope.numerics.principal import plane
@@ -22,35 +22,38 @@ MOST_LABELS = 10
 MOST_PER_LABEL = 50
 """With an intercept, whose search takes N^2 log N."""
 STATISTICS = [name + suffix for suffix in SUFFIXES for name in ("separability", "pairwise")]
+Search = Callable[[np.ndarray, np.ndarray], np.ndarray]
 Problem = tuple[np.ndarray, np.ndarray]
 """Rows, and which of them are members."""
 
 
 def measure(view: View, permutations: int) -> Iterator[Row]:
     def rows(x: Array) -> Iterator[Row]:
-        for form in forms(x):
-            points, classes = plane(form.x), view.classes[form.rows]
-            sizes = np.bincount(classes)
-            largest = [c for c in np.argsort(-sizes, kind="stable")[:MOST_LABELS] if sizes[c]]
-            groups, note = [np.flatnonzero(classes == c) for c in largest], form.note
-            if len(largest) < np.count_nonzero(sizes):
-                note = f"{note} over the {MOST_LABELS} most frequent labels".strip()
-            searches = {
-                "separability" + form.suffix: (
-                    through_origin,
-                    [(np.arange(len(classes)), classes == c) for c in largest],
-                ),
-                "pairwise" + form.suffix: (through_origin, in_pairs(groups)),
-            }
-            if not form.suffix:
-                searches["pairwise_with_intercept"] = (
-                    with_intercept,
-                    in_pairs([g[:MOST_PER_LABEL] for g in groups]),
-                )
-            for name, (search, problems) in searches.items():
-                yield row(name, attempt(score, search, points, problems, permutations, note))
+        forms = in_forms(x, lambda form: scores(form, view.classes[form.rows], permutations))
+        for suffix, found in forms.items():
+            yield from (row(name + suffix, estimate) for name, estimate in found.items())
 
     return per_layer(view.layers, [*STATISTICS, "pairwise_with_intercept"], rows)
+
+
+def scores(form: Form, classes: np.ndarray, permutations: int) -> dict[str, Estimate]:
+    points, sizes, note = plane(form.x), np.bincount(classes), form.note
+    largest = [c for c in np.argsort(-sizes, kind="stable")[:MOST_LABELS] if sizes[c]]
+    if len(largest) < np.count_nonzero(sizes):
+        note = f"{note} over the {MOST_LABELS} most frequent labels".strip()
+
+    def best(search: Search, problems: list[Problem]) -> Estimate:
+        return attempt(score, search, points, problems, permutations, note)
+
+    groups, everyone = [np.flatnonzero(classes == c) for c in largest], np.arange(len(classes))
+    found = {
+        "separability": best(through_origin, [(everyone, classes == c) for c in largest]),
+        "pairwise": best(through_origin, in_pairs(groups)),
+    }
+    if form.is_centred:
+        few = [group[:MOST_PER_LABEL] for group in groups]
+        found["pairwise_with_intercept"] = best(with_intercept, in_pairs(few))
+    return found
 
 
 def in_pairs(groups: list[np.ndarray]) -> list[Problem]:
@@ -61,7 +64,7 @@ def in_pairs(groups: list[np.ndarray]) -> list[Problem]:
 
 
 def score(
-    search: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    search: Search,
     points: np.ndarray,
     problems: list[Problem],
     permutations: int,

@@ -18,26 +18,24 @@ SETTLED = 0.95
 
 
 def measure_series(views: Mapping[int, View]) -> Iterator[Row]:
-    numbers, first = {str(number): number for number in views}, next(iter(views.values()))
-    last = list(numbers)[-1]
-    for layer in first.layers:
-        through_time = Lazy(list(numbers), lambda name: views[numbers[name]].layers[layer])  # noqa: B023
-        sizes = dict.fromkeys(numbers, first.sizes.get(layer, 0))
-        to_last = []
-        for each in cka.measure(replace(first, layers=through_time, sizes=sizes)):
-            a, b = each["layer_a"], each["layer_b"]
-            if each["statistic"] != "cka" or int(numbers[a] or 0) > int(numbers[b] or 0):
-                continue
-            estimate = Estimate(*(each[name] for name in Estimate._fields))
-            yield row(
-                "stability", estimate, layer=layer, checkpoint=numbers[a], checkpoint_b=numbers[b]
-            )
-            if b == last:
-                to_last.append(estimate)
-                yield row("stability_to_last", estimate, layer=layer, checkpoint=numbers[a])
-        yield row(
-            "settles_at", settling(list(views), to_last), layer=layer, checkpoint=numbers[last]
-        )
+    numbers = list(views)
+    for layer in views[numbers[0]].layers:
+        table, to_last = cka.measure(through_time(views, layer)), []
+        for a, number in enumerate(numbers):
+            for b, later in enumerate(numbers[a:], a):
+                found = table.estimate("cka", a, b)
+                yield row("stability", found, layer=layer, checkpoint=number, checkpoint_b=later)
+            to_last.append(found)
+            yield row("stability_to_last", found, layer=layer, checkpoint=number)
+        yield row("settles_at", settling(numbers, to_last), layer=layer, checkpoint=numbers[-1])
+
+
+def through_time(views: Mapping[int, View], layer: str) -> View:
+    """A view whose layers are this one layer at each checkpoint."""
+    named = {f"checkpoint {number}": view for number, view in views.items()}
+    shapes = {name: view.shapes[layer] for name, view in named.items() if view.shapes}
+    layers = Lazy(list(named), lambda name: named[name].layers[layer])
+    return replace(next(iter(views.values())), layers=layers, shapes=shapes)
 
 
 def settling(numbers: list[int], to_last: list[Estimate]) -> Estimate:

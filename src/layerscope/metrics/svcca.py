@@ -6,25 +6,23 @@ canonical correlations are the singular values of U1^T U2, and `svcca` is their 
 Chance is that mean for two random subspaces of the same sizes.
 """
 
-from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
 
-from layerscope.measuring import Pairs, Row, View, per_pair
+from layerscope.measuring import View
 from layerscope.numerics.principal import cross_products, singular_values
 from layerscope.numerics.subspaces import Subspace, Truncation
+from layerscope.pairs import Pairs, PairTable, per_pair
 
 
-def measure(view: View, variance: float, max_components: int | None) -> Iterator[Row]:
+def measure(view: View, variance: float, max_components: int | None) -> PairTable:
     cut = Truncation(variance, max_components, view.intervals)
 
     def compare(spaces: list[Subspace]) -> list[Pairs]:
-        count, sizes = len(spaces[0].basis), [space.basis.shape[1] for space in spaces]
-        levels = lambda: np.array([[chance(count, *sorted((a, b))) for b in sizes] for a in sizes])  # noqa: E731
-        return [cut.pairs(spaces, mean_correlations, levels)]
+        return [cut.pairs(spaces, mean_correlations, chances)]
 
-    return per_pair(view.layers, ["svcca"], cut.subspace, compare)
+    return per_pair(view, ["svcca"], cut.subspace, compare, cut.held)
 
 
 def mean_correlations(spaces: list[Subspace]) -> np.ndarray:
@@ -34,6 +32,11 @@ def mean_correlations(spaces: list[Subspace]) -> np.ndarray:
     means = np.eye(len(spaces))
     means[a, b] = means[b, a] = singular_values(cross).sum(axis=-1) / np.minimum(sizes[a], sizes[b])
     return means.clip(0, 1)
+
+
+def chances(spaces: list[Subspace]) -> np.ndarray:
+    count, sizes = len(spaces[0].basis), [space.basis.shape[1] for space in spaces]
+    return np.array([[chance(count, *sorted((a, b))) for b in sizes] for a in sizes])
 
 
 @cache

@@ -19,14 +19,14 @@ Arrays = dict[str, np.ndarray]
 
 
 def _add_square(total: torch.Tensor, x: torch.Tensor) -> None:
-    """Add the upper blocks of x x^T; `_mirrored` completes them. That saves a third of the work."""
-    step = len(x) if x.is_cuda or len(x) < 128 else -(-len(x) // 48) * 16
+    """Add the lower blocks of x x^T; `_mirrored` completes them. That saves 40% of the work."""
+    step = len(x) if x.is_cuda or len(x) < 128 else -(-len(x) // 96) * 16
     for start in range(0, len(x), step):
-        total[start : start + step, start:] += x[start : start + step] @ x[start:].T
+        total[start:, start : start + step] += x[start:] @ x[start : start + step].T
 
 
-def _mirrored(upper: torch.Tensor) -> torch.Tensor:
-    return upper.triu() + upper.triu(1).mT
+def _mirrored(lower: torch.Tensor) -> torch.Tensor:
+    return lower.tril() + lower.tril(-1).mT
 
 
 class FeatureMoments:

@@ -1,26 +1,29 @@
 """The three forms in which the post's measures are reported."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from layerscope.numerics.arrays import Array, beside, centred, outsized, uncentred
 
+T = TypeVar("T")
 SUFFIXES = ("", "_trimmed", "_raw")
 
 
 class Form(NamedTuple):
-    suffix: str
     x: Array
     rows: np.ndarray
-    note: str
+    note: str = ""
+    is_centred: bool = False
 
 
-def forms(x: Array) -> Iterator[Form]:
+def in_forms(x: Array, compute: Callable[[Form], T]) -> dict[str, T]:
     """Centred without outsized rows (the default); only without them; and as the post has it."""
-    kept = np.flatnonzero(~outsized(x))
+    kept, whole = np.flatnonzero(~outsized(x)), np.arange(len(x))
     note = f"{len(x) - len(kept)} outsized left out" if len(kept) < len(x) else ""
-    yield Form("", centred(x[beside(x, kept)]), kept, note)
-    yield Form("_trimmed", uncentred(x[beside(x, kept)]), kept, note)
-    yield Form("_raw", uncentred(x), np.arange(len(x)), "")
+    usual = x[beside(x, kept)] if note else x
+    default = compute(Form(centred(usual), kept, note, is_centred=True))
+    trimmed = compute(Form(uncentred(usual), kept, note))
+    raw = compute(Form(uncentred(x), whole)) if note else trimmed
+    return dict(zip(SUFFIXES, (default, trimmed, raw), strict=True))

@@ -58,11 +58,15 @@ def _by_samples(layers: Sequence[Array]) -> np.ndarray:
 
 
 def _by_features(layers: Sequence[Array]) -> np.ndarray:
-    total = np.zeros((len(layers), len(layers)))
     chunks = [slice(start, start + CHUNK_ROWS) for start in range(0, len(layers[0]), CHUNK_ROWS)]
-    for a, b in combinations_with_replacement(range(len(layers)), 2):
-        cross: Array = sum(double(layers[a][rows].T @ layers[b][rows]) for rows in chunks)
-        total[a, b] = total[b, a] = float((cross * cross).sum())
+
+    def of_pair(pair: tuple[Array, Array]) -> float:
+        cross: Array = sum(double(pair[0][rows].T @ pair[1][rows]) for rows in chunks)
+        return float((cross * cross).sum())
+
+    total, (a, b) = np.zeros((len(layers), len(layers))), np.triu_indices(len(layers))
+    pairs = combinations_with_replacement(layers, 2)
+    total[a, b] = total[b, a] = side_by_side(of_pair, pairs, layers[0][chunks[0]])
     return total
 
 

@@ -18,7 +18,7 @@ class Principal:
         """The leading left singular vectors: N x count, with orthonormal columns."""
         count = min(count, len(self.energies))
         leading = namespace(self.x).flip(self.vectors[:, -count:], (1,))
-        if _is_wide(self.x):
+        if is_wide(self.x):
             return leading
         return self.x @ (leading / beside(self.x, np.sqrt(self.energies[:count])))
 
@@ -31,12 +31,12 @@ class Principal:
         return min(int(np.searchsorted(held, variance - 1e-12)) + 1, most or len(held), len(held))
 
 
-def _is_wide(x: Array) -> bool:
+def is_wide(x: Array) -> bool:
     return x.shape[0] < x.shape[1]
 
 
-def _small_side(x: Array) -> Array:
-    return x @ x.T if _is_wide(x) else x.T @ x
+def small_side(x: Array) -> Array:
+    return x @ x.T if is_wide(x) else x.T @ x
 
 
 def significant(ascending: Array, epsilon: float = float(np.finfo(np.float64).eps)) -> np.ndarray:
@@ -47,12 +47,12 @@ def significant(ascending: Array, epsilon: float = float(np.finfo(np.float64).ep
 
 def principal(x: Array) -> Principal:
     """Decompose a float64 matrix as it is; centring is the caller's choice."""
-    values, vectors = namespace(x).linalg.eigh(_small_side(x))
+    values, vectors = namespace(x).linalg.eigh(small_side(x))
     return Principal(x, significant(values), vectors)
 
 
 def energies(x: Array) -> np.ndarray:
-    return significant(namespace(x).linalg.eigvalsh(_small_side(x)))
+    return significant(namespace(x).linalg.eigvalsh(small_side(x)))
 
 
 def plane(x: Array) -> np.ndarray:
@@ -82,4 +82,4 @@ def singular_values(matrices: Array) -> np.ndarray:
 
 def narrowed(x: Array) -> Array:
     """The same geometry in no more columns than rows."""
-    return principal(x).scores(len(x)) if _is_wide(x) else x
+    return principal(x).scores(len(x)) if is_wide(x) else x

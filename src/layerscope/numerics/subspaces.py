@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layerscope.measuring import Pairs
 from layerscope.numerics.arrays import Array, beside, centred, host, require_samples, row_dots
 from layerscope.numerics.intervals import split_half_margin
 from layerscope.numerics.principal import principal
+from layerscope.pairs import Pairs
 
 Compare = Callable[[list["Subspace"]], np.ndarray]
 
@@ -43,9 +43,12 @@ class Truncation:
             return Subspace(basis, features=features)
         return Subspace(basis, whole.scores(size + size // 2 + 4), host(row_dots(y, y)), features)
 
-    def pairs(
-        self, spaces: list[Subspace], compare: Compare, chance: Callable[[], np.ndarray]
-    ) -> Pairs:
+    def held(self, samples: int, width: int) -> int:
+        """Bytes at most: the basis and its joined copy, and as much again twice for intervals."""
+        size = min(self.max_components or width, width, samples)
+        return 8 * samples * size * (6 if self.intervals else 2)
+
+    def pairs(self, spaces: list[Subspace], compare: Compare, chances: Compare) -> Pairs:
         """Compare the subspaces, leaving out pairs that must overlap for want of samples."""
         count, sizes = len(spaces[0].basis), np.array([space.basis.shape[1] for space in spaces])
         needed = sizes[:, None] + sizes + 1
@@ -65,7 +68,7 @@ class Truncation:
             margin[halves] = split_half_margin(
                 lambda rows: compare([self._part(space, rows) for space in spaces]), count
             )[halves]
-        level = np.where(needed <= count, chance(), np.nan)
+        level = np.where(needed <= count, chances(spaces), np.nan)
         # Above chance, part of the error comes from which directions make the cut, and that part
         # falls more slowly than 1 / N. Simulation puts the variance there near N^-1/2.
         signal = (1 - (level / value.clip(1e-9)) ** 2).clip(0)

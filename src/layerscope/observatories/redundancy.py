@@ -68,17 +68,13 @@ def observe(subject: Subject, samples: int) -> Iterator[Row]:
         if block.name in pooled:
             sides = [torch.cat(side).numpy() for side in zip(*pooled[block.name], strict=True)]
             yield from (each for each in measured if each["layer"] == block.name)
-            yield row("input_similarity", attempt(similarity, sides), layer=block.name)
+            yield row("input_similarity", attempt(cka.estimate, *sides, True), layer=block.name)
         else:
             yield row(
                 "loss_change",
                 Estimate(math.nan, note="the block changes its input's shape"),
                 layer=block.name,
             )
-
-
-def similarity(sides: list[Any]) -> Estimate:
-    return cka.compare([cka.prepare(x) for x in sides], intervals=True)[0].estimate(0, 1)
 
 
 def _with(output: Any, hidden: torch.Tensor) -> Any:

@@ -4,10 +4,13 @@ import os
 import shutil
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 from layerscope.config.schema import Run
+from layerscope.planning.run import RunPlan
 
 LARGE_PROBE = 5000
+LARGE_FILE = 10**8
 MOST_THREADS = 32
 
 
@@ -35,13 +38,19 @@ class Machine:
             return 0
         return min(run.train.processes if run.train and kind == "train" else 1, self.gpus)
 
-    def threads_for(self, run: Run, kind: str) -> int:
+    def threads_for(self, plan: RunPlan, kind: str) -> int:
         """Small jobs are mostly start-up, so they share the machine. Large ones fill it."""
-        small, share = "samples" not in run.traits, 1.0
+        share = 1.0
         if kind == "measure":
-            share = 1 if run.samples >= LARGE_PROBE and not small else 1 / 8
-        elif gpus := self.gpus_for(run, kind):
+            share = 1 if has_large_layers(plan) else 1 / 8
+        elif gpus := self.gpus_for(plan.run, kind):
             share = gpus / self.gpus / 2  # the other half measures what is already extracted
-        elif small:
+        elif "samples" not in plan.run.traits:
             share = 1 / 2
         return max(int(min(self.cores, MOST_THREADS) * share), 1)
+
+
+def has_large_layers(plan: RunPlan) -> bool:
+    if plan.run.activations:
+        return Path(str(plan.checkpoints(0)[0].path)).stat().st_size >= LARGE_FILE
+    return "samples" in plan.run.traits and plan.run.samples >= LARGE_PROBE

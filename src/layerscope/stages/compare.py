@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
 from importlib import import_module
 from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
+from layerscope.allowance import room_for_layers
 from layerscope.files import manifest_files
 from layerscope.measuring import Lazy, Row, View
 from layerscope.store import Snapshot, open_snapshot, require_same_samples
@@ -21,50 +21,41 @@ def compare(
     first: list[Path],
     second: list[Path],
     table: Path,
+    memory_mb: int | None = None,
 ) -> None:
-    metric = import_module(module)
+    metric, memory = import_module(module), room_for_layers(memory_mb)
 
     def between(a: Snapshot, b: Snapshot) -> Iterator[Row]:
         require_same_samples(a, b)
         shared = [(pooling, pooling) for pooling in a.poolings if pooling in b.poolings]
         for poolings in shared or [(a.poolings[0], b.poolings[0])]:
-            sides = {"a": a.view(poolings[0]).layers, "b": b.view(poolings[1]).layers}
-            names = [side + name for side, layers in sides.items() for name in layers]
-            both = View(Lazy(names, partial(_fetch, sides)), intervals=intervals)
-            keys = {
-                "seed": a.keys["seed"],
-                "pooling": " and ".join(dict.fromkeys(poolings)),
-                "seed_b": b.keys["seed"],
-            }
-            for each in metric.measure(both, **settings):
-                if each["layer_a"][0] + each["layer_b"][0] == "ab":
-                    note = (
-                        each["note"][1:]
-                        if each["note"].partition(": ")[0] in names
-                        else each["note"]
-                    )
-                    yield (
-                        each
-                        | keys
-                        | {
-                            "layer_a": each["layer_a"][1:],
-                            "layer_b": each["layer_b"][1:],
-                            "note": note,
-                        }
-                    )
+            left, right = a.view(poolings[0]), b.view(poolings[1])
+            found = metric.measure(_joined(left, right, intervals, memory), **settings)
+            places = dict(enumerate(left.layers)), dict(enumerate(right.layers, len(left.layers)))
+            pooling = " and ".join(dict.fromkeys(poolings))
+            keys = {"seed": a.keys["seed"], "pooling": pooling, "seed_b": b.keys["seed"]}
+            yield from (each | keys for each in found.between(*places))
 
     with ExitStack() as stack:
-        # A seed's last manifest replaces its earlier ones.
         ours, theirs = (
-            [
-                stack.enter_context(open_snapshot(manifest_files(m)[-1]))
-                for m in {m.parent: m for m in side}.values()
-            ]
+            [stack.enter_context(open_snapshot(file)) for file in _last_of_each_seed(side)]
             for side in (first, second)
         )
         pairs = combinations(ours, 2) if first == second else product(ours, theirs)
         write_table(table, tidy(each for a, b in pairs for each in between(a, b)))
 
 
-def _fetch(sides: dict[str, Any], name: str) -> Any:
-    return sides[name[0]][name[1:]]
+def _last_of_each_seed(manifests: list[Path]) -> list[Path]:
+    last = {manifest.parent: manifest for manifest in manifests}
+    return [manifest_files(manifest)[-1] for manifest in last.values()]
+
+
+def _joined(left: View, right: View, intervals: bool, memory: float) -> View:
+    origins = {
+        f"{layer} of the {side} model": (view, layer)
+        for side, view in (("first", left), ("second", right))
+        for layer in view.layers
+    }
+    layers = Lazy(list(origins), lambda name: origins[name][0].layers[origins[name][1]])
+    shapes = {name: view.shapes[layer] for name, (view, layer) in origins.items()}
+    return View(layers, intervals=intervals, memory=memory, shapes=shapes)

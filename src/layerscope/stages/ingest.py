@@ -102,5 +102,5 @@ def _checked(found: Activations, layers: list[str] | None, source: Path) -> Acti
 def _narrowed(values: np.ndarray) -> np.ndarray:
     """Float32, unless that would round: a large offset could then swallow the signal."""
     with np.errstate(over="ignore"):
-        narrow = values.astype(np.float32)
-    return narrow if np.array_equal(narrow, values) else values
+        narrow = values.astype(np.float32, copy=False)
+    return narrow if narrow is values or np.array_equal(narrow, values) else values

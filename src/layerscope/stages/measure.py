@@ -1,6 +1,5 @@
 """Reduce a run's stored activations to one metric's table."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from layerscope.allowance import room_for_layers
 from layerscope.errors import InputError
 from layerscope.files import digest, manifest_files
 from layerscope.layers import evenly
@@ -37,11 +37,10 @@ def measure(
     memory_mb: int | None = None,
 ) -> None:
     metric, memo, rows = import_module(module), Memo(table), []
-    # Half is left for the interpreter and for the working copies of one layer.
     options = {
         "place": _placer(device),
         "intervals": intervals,
-        "memory": 5e5 * (memory_mb or math.inf),
+        "memory": room_for_layers(memory_mb),
     }
 
     def of_one(snapshot: Snapshot) -> Iterator[Row]:

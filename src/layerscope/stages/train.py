@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from layerscope.allowance import threads
 from layerscope.config.sections import Model, Train
 from layerscope.data.samples import load_samples
 from layerscope.errors import InputError
@@ -58,7 +59,6 @@ def _torchrun(job: dict[str, Any], processes: int) -> None:
     # Under conda this package is importable only through a path that Snakemake appended.
     entry = f"import sys; sys.path.append(sys.argv[1]); import {worker.__name__} as worker; "
     entry += "worker.main(sys.argv[2])"
-    threads = max(int(os.environ.get("OMP_NUM_THREADS", processes)) // processes, 1)
     with TemporaryDirectory() as scratch:
         cause = Path(scratch) / "cause"
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
@@ -77,7 +77,10 @@ def _torchrun(job: dict[str, Any], processes: int) -> None:
         ]
         loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
         if subprocess.run(
-            command, env=loopback | dict(os.environ) | {"OMP_NUM_THREADS": str(threads)}
+            command,
+            env=loopback
+            | dict(os.environ)
+            | {"OMP_NUM_THREADS": str(max(threads() // processes, 1))},
         ).returncode:
             raise InputError(
                 cause.read_text() if cause.exists() else "torchrun failed; its output is above."
