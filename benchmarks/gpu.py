@@ -15,7 +15,7 @@ from torchvision import transforms
 from tqdm import tqdm
 
 import layerscope as ls
-from benchmarks.metrics import PAPER_SHAPE, synthetic
+from benchmarks.layers import LONG, PAPER, WIDE, named, synthetic
 from benchmarks.timing import cost, header, line, scratch
 from layerscope.config.loading import check
 from layerscope.config.sections import Train
@@ -145,16 +145,14 @@ def measuring():
             "The same with extraction",
             cost(lambda: extract.read(reading, probe, ["cls", "mean"], True, "")),
         )
-    for samples, widths in (PAPER_SHAPE, (500, [4096] * 33), (50_000, [384] * 14)):
-        layers = {
-            name: torch.tensor(x, device=GPU) for name, x in synthetic(samples, widths).items()
-        }
+    for shape in (PAPER, WIDE, LONG):
+        layers = {name: torch.tensor(x, device=GPU) for name, x in synthetic(shape).items()}
         for name, measure in (
             ("CKA", ls.cka_matrix),
             ("SVCCA", ls.svcca_matrix),
             ("TwoNN", lambda xs: [*map(ls.twonn, xs.values())]),
         ):
             line(
-                f"{name}, {len(widths)} x {samples:,} x {widths[0]}",
-                cost(lambda m=measure, xs=layers: m(xs)),
+                f"{name}, {named(shape)}",
+                cost(lambda: measure(layers)),
             )

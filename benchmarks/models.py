@@ -6,11 +6,11 @@ import numpy as np
 import timm
 import torch
 import transformers
-from support import GPT2, SMOLLM, TEXTS, VIT_TINY, image_folder, run_stages, stored
+from support import GPT2, SMOLLM, TEXTS, VIT_TINY, image_folder, run_stages
 
 import layerscope as ls
-from benchmarks.metrics import VIT_SMALL, keep
-from benchmarks.timing import cost, header, line, scratch
+from benchmarks.layers import VIT_SMALL
+from benchmarks.timing import Cost, cost, header, line, ratio, scratch
 from layerscope.config.catalog import METRICS
 from layerscope.config.sections import Data, Model
 from layerscope.data.samples import load_samples
@@ -23,6 +23,7 @@ from layerscope.planning.run import RunPlan
 from layerscope.series import Checkpoint
 from layerscope.stages import extract, measure
 
+COLUMNS = "Work", "Layerscope", "Bare forward pass", "Ratio"
 DIGITS = list("0123456789")
 PAPER = ["cka", "svcca", "twonn", "token_covariance", "spectrum"]
 
@@ -34,49 +35,57 @@ def forward(model, batches):
 
 
 def against(what, ours, bare):
-    line(what, ours, bare, f"{ours.seconds / bare.seconds:.2f}x")
+    line(what, ours, bare, ratio(ours, bare, 2))
 
 
 def extraction():
-    header("Work", "Layerscope", "Bare forward pass", "Ratio")
+    header(*COLUMNS)
     with scratch():
         run = {
             "model": {"timm": VIT_SMALL, "device": "cpu"},
             "data": {"images": image_folder("photos", 100, DIGITS)},
             "metrics": PAPER,
         }
-        plan = run_stages(run | {"samples": 10}, measure=False)  # imports and downloads
+        run_stages(run | {"samples": 10}, measure=False)  # imports and downloads
         model, images = (
             timm.create_model(VIT_SMALL, pretrained=True).eval(),
             torch.randn(48, 3, 224, 224),
         )
+        sizes = 4, 8, 12, 16, 24
         best = min(
-            (4, 8, 16), key=lambda size: cost(lambda: forward(model, images.split(size)), 0).seconds
+            sizes, key=lambda size: cost(lambda: forward(model, images.split(size)), 0).seconds
         )
-        bare = cost(
-            lambda: forward(model, [images[:best]] * (1000 // best) + [images[: 1000 % best or 1]])
-        )
-        ours = cost(lambda: run_stages(run, measure=False))
-        plan = ours.result
-        against("ViT-S/16, 1,000 images: decoding and extraction", ours, bare)
+
+        def half():
+            return cost(
+                lambda: forward(model, torch.split(images[:1].expand(500, -1, -1, -1), best))
+            )
+
+        before, ours, metrics = half(), cost(lambda: run_stages(run, measure=False)), {}
         for intervals in (False, True):
-            again = RunPlan(plan.name, plan.run.model_copy(update={"intervals": intervals}))
-            spent = cost(
-                lambda p=again: [
-                    p.metric_job(name).call(
-                        measure.measure, manifests=p.extracted, table=p.table(name)
-                    )
-                    for name in PAPER
-                ],
-                0,
-            )
-            spent.seconds += ours.seconds
-            against(
-                f"and five metrics, two poolings, intervals {'on' if intervals else 'off'}",
-                spent,
-                bare,
-            )
-        keep(stored(plan)["cls"], stored(plan)["label"])
+            plan = RunPlan("run", ours.result.run.model_copy(update={"intervals": intervals}))
+            metrics[intervals] = cost(lambda: [measured(plan, name) for name in PAPER], 0)
+        # Half of the bare pass comes before and half after, so that the machine's drift cancels.
+        bare = Cost(before.seconds + half().seconds, before.memory, None)
+    against("ViT-S/16, 1,000 images: decoding and extraction", ours, bare)
+    for intervals, what in (
+        (False, "the paper's five metrics, on two poolings"),
+        (True, "intervals and chance levels too"),
+    ):
+        total = ours.seconds + metrics[intervals].seconds
+        against(
+            f"With {what}", Cost(total, max(ours.memory, metrics[intervals].memory), None), bare
+        )
+
+
+def measured(plan, metric):
+    plan.metric_job(metric).call(
+        measure.measure, manifests=plan.extracted, table=plan.table(metric)
+    )
+
+
+def language():
+    header(*COLUMNS)
     for name, data in ((SMOLLM, {"task": "modular"}), (GPT2, {"texts": "texts.txt"})):
         with scratch() as folder:
             (folder / "texts.txt").write_text(
@@ -88,19 +97,10 @@ def extraction():
                 load_samples(plan.folder / "cache/probe.json"),
             )
             reading, sets = Reading.of(model, probe), [probe, *probe.controls.values()]
-            bare = cost(
-                lambda m=model, r=reading, s=sets: forward(
-                    m, (b.inputs for each in s for b in r.batches(each))
-                ),
-                10,
-            )
+            inputs = [batch.inputs for each in sets for batch in reading.batches(each)]
             poolings = ["span"] if probe.marks else ["mean", "last"]
-            ours = cost(
-                lambda r=reading, s=sets, p=poolings: [
-                    extract.read(r, each, p, True, "") for each in s
-                ],
-                10,
-            )
+            bare = cost(lambda: forward(model, inputs), 10)
+            ours = cost(lambda: [extract.read(reading, s, poolings, True, "") for s in sets], 10)
             against(
                 f"{name}, {'the task and its controls' if probe.marks else '120 texts'}: the pass",
                 ours,
@@ -109,32 +109,20 @@ def extraction():
 
 
 def capture():
-    header("Work", "Layerscope", "Bare forward pass", "Ratio")
-    model, images = (
-        timm.create_model(VIT_TINY, pretrained=True).eval(),
-        [torch.randn(16, 3, 224, 224)] * 6,
-    )
-    against(
-        "`capture`, ViT-tiny, 96 images",
-        cost(lambda: ls.capture(model, images), 8),
-        cost(lambda: forward(model, images), 8),
-    )
-    with scratch():
-        recorder = ls.Recorder(model, images, "acts")
-        against(
-            "`Recorder.record`, the same",
-            cost(lambda: recorder.record(step=0), 8),
-            cost(lambda: forward(model, images), 8),
-        )
-    small, batch = (
-        timm.create_model("vit_tiny_patch16_224", img_size=32, depth=4).eval(),
-        torch.randn(100, 3, 32, 32),
-    )
-    forward(small, [batch])
-    for count in (1000, 10_000):
-        found = cost(lambda n=count: ls.capture(small, [batch] * (n // 100)), 0)
-        result = sum(x.nbytes for x in found.result.values())
-        print(f"\n{count:,} samples: {found}, of which the result is {result / 1e6:.0f} MB.")
+    header(*COLUMNS)
+    cases = {
+        "ViT-tiny, 96 images": (timm.create_model(VIT_TINY), [torch.randn(16, 3, 224, 224)] * 6),
+        "4 blocks, 10,000 images of 32 pixels": (
+            timm.create_model(VIT_TINY, img_size=32, depth=4),
+            [torch.randn(100, 3, 32, 32)] * 100,
+        ),
+    }
+    for case, (model, images) in cases.items():
+        bare = cost(lambda: forward(model.eval(), images), 6)
+        against(f"`capture`, {case}", cost(lambda: ls.capture(model, images), 6), bare)
+        with scratch():
+            recorder = ls.Recorder(model, images, "acts", samples=10_000)
+            against("`Recorder.record`, the same", cost(lambda: recorder.record(step=0), 6), bare)
 
 
 @torch.no_grad()
@@ -159,7 +147,7 @@ def scoring():
     line(
         ours,
         plain,
-        f"{plain.seconds / ours.seconds:.1f}x",
+        ratio(plain, ours),
         f"{np.abs(ours.result - plain.result).max():.0e}",
     )
 
@@ -176,15 +164,20 @@ def observatories():
         subject = Subject(
             plan.run.model, Checkpoint(), probe[:32], torch.device("cpu"), spare=lambda: probe[32:]
         )
+        passes = ([b.inputs for b in subject.reading.batches(probe[:n])] for n in (8, 32))
+        line(
+            "Bare forward pass",
+            *(cost(lambda: forward(subject.loaded.module, batches), 1) for batches in passes),
+        )
         for name in ("token_dynamics", "attention", "redundancy", "optimization"):
             observe, settings = (
                 import_module(METRICS[name].module).observe,
                 METRICS[name].settings().model_dump(exclude={"checkpoints"}),
             )
             line(
-                name,
+                f"`{name}`",
                 *(
-                    cost(lambda o=observe, s=settings | {"samples": n}: list(o(subject, **s)), 1)
+                    cost(lambda: list(observe(subject, **settings | {"samples": n})), 1)
                     for n in (8, 32)
                 ),
             )

@@ -25,10 +25,45 @@ from support import (
 )
 
 import layerscope as ls
-from benchmarks.metrics import PAPER_SHAPE, synthetic
-from benchmarks.timing import ROOT, cost, header, line, scratch
+from benchmarks.layers import LARGE, LONG, PAPER, SMALL, named, synthetic, ten_classes
+from benchmarks.metrics import STORED, table_of
+from benchmarks.timing import ROOT, cost, header, line, ratio, scratch
 
 FIVE = ["cka", "svcca", "twonn", "token_covariance", "spectrum"]
+
+
+def layerscope_run(*arguments):
+    program = Path(sys.executable).with_name("layerscope")
+    subprocess.run([program, "run", "study.yaml", *arguments], check=True, capture_output=True)
+
+
+def interfaces():
+    """The tables of every metric of stored activations, with intervals, three ways."""
+    header("Layers", "Python", "`snakemake`", "`layerscope run`")
+    tables = [f"results/run/metrics/{metric}.csv" for metric in STORED]
+    for shape in (SMALL, LARGE):
+        layers, labels = synthetic(shape), ten_classes(shape)
+        costs = [cost(lambda: [table_of(metric, layers, labels, True) for metric in STORED])]
+        for launch in (lambda: snakemake(".", *tables), lambda: layerscope_run(*tables)):
+            with scratch() as folder:
+                np.savez("layers.npz", label=labels, **layers)
+                write_config(folder, {"run": {"activations": "layers.npz", "metrics": STORED}})
+                costs.append(cost(launch, 0))
+        line(named(shape), *costs)
+
+
+def long_study():
+    """The largest probe set through the workflow, where all processes' memory counts."""
+    header(named(LONG), "Cost")
+    with scratch() as folder:
+        np.savez("layers.npz", **synthetic(LONG))
+        run = {"activations": "layers.npz", "metrics": FIVE[:3], "intervals": False}
+        write_config(folder, {"run": run})
+        line("CKA, SVCCA and TwoNN, to the report", cost(layerscope_run))
+        write_config(folder, {"run": run | {"intervals": True}})
+        target = "results/run/metrics/cka.csv"
+        limited = cost(lambda: layerscope_run(target, "--set-resources", "measure:mem_mb=1500"))
+        line("CKA with intervals, under `mem_mb=1500`", limited)
 
 
 def training():
@@ -59,7 +94,7 @@ def training():
         write_config(folder, {"vit": run})
         ours, plain = cost(lambda: snakemake(folder)), cost(bare)
     header("Training to report", "Bare training loop", "Ratio")
-    line(ours, plain, f"{ours.seconds / plain.seconds:.2f}x")
+    line(ours, plain, ratio(ours, plain, 2))
 
 
 def routes():
@@ -87,7 +122,7 @@ def routes():
         text_table("texts.csv")
         for step in range(3):
             torch.save(tiny_vit(step).state_dict(), f"step_{step}.pt")
-            np.savez(f"step_{step}.npz", **synthetic(*PAPER_SHAPE))
+            np.savez(f"step_{step}.npz", **synthetic(PAPER))
             ls.Recorder(
                 tiny_vit(step),
                 [torch.linspace(-1, 1, 76_800).mul(1e3).sin().reshape(100, 3, 16, 16)],
@@ -108,13 +143,7 @@ def routes():
         for name, run in runs.items():
             shutil.rmtree("results", ignore_errors=True)
             write_config(folder, {"run": run})
-            spent = cost(
-                lambda: subprocess.run(
-                    [Path(sys.executable).with_name("layerscope"), "run", "study.yaml"],
-                    check=True,
-                    capture_output=True,
-                )
-            )
+            spent = cost(layerscope_run)
             line(name, spent, len(list(folder.glob("results/run/figures/*.png"))))
 
 
