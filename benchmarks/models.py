@@ -47,10 +47,8 @@ def extraction():
             "metrics": PAPER,
         }
         run_stages(run | {"samples": 10}, measure=False)  # imports and downloads
-        model, images = (
-            timm.create_model(VIT_SMALL, pretrained=True).eval(),
-            torch.randn(48, 3, 224, 224),
-        )
+        model = timm.create_model(VIT_SMALL, pretrained=True).eval()
+        images = torch.randn(48, 3, 224, 224)
         sizes = 4, 8, 12, 16, 24
         best = min(
             sizes, key=lambda size: cost(lambda: forward(model, images.split(size)), 0).seconds
@@ -92,10 +90,8 @@ def language():
                 "\n".join(" ".join(TEXTS[i % 40 :][: 1 + i % 4]) for i in range(120))
             )
             plan = run_stages({"model": {"hf": name, "device": "cpu"}, "data": data}, measure=False)
-            model, probe = (
-                transformers.AutoModel.from_pretrained(name, dtype=torch.float32),
-                load_samples(plan.folder / "cache/probe.json"),
-            )
+            model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
+            probe = load_samples(plan.folder / "cache/probe.json")
             reading, sets = Reading.of(model, probe), [probe, *probe.controls.values()]
             inputs = [batch.inputs for each in sets for batch in reading.batches(each)]
             poolings = ["span"] if probe.marks else ["mean", "last"]
@@ -127,10 +123,8 @@ def capture():
 
 @torch.no_grad()
 def scoring():
-    model, task = (
-        transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32),
-        build_task(Data(task="modular")),
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    task = build_task(Data(task="modular"))
     reader, context = text_reader(Model(hf=SMOLLM), model), task.context(task.examples)[0]
     letters = [reader.tokenizer(label)["input_ids"][0] for label in task.labels]
     prompts = [
@@ -170,10 +164,8 @@ def observatories():
             *(cost(lambda: forward(subject.loaded.module, batches), 1) for batches in passes),
         )
         for name in ("token_dynamics", "attention", "redundancy", "optimization"):
-            observe, settings = (
-                import_module(METRICS[name].module).observe,
-                METRICS[name].settings().model_dump(exclude={"checkpoints"}),
-            )
+            observe = import_module(METRICS[name].module).observe
+            settings = METRICS[name].settings().model_dump(exclude={"checkpoints"})
             line(
                 f"`{name}`",
                 *(

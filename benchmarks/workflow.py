@@ -71,10 +71,8 @@ def training():
     run = yaml.safe_load((ROOT / "config/config.yaml").read_text())["runs"]["vit"] | {
         "metrics": FIVE
     }
-    images, labels = (
-        torch.tensor(digits()[0][:4000, None] / 127.5 - 1).float(),
-        torch.tensor(digits()[1][:4000]),
-    )
+    images = torch.tensor(digits()[0][:4000, None] / 127.5 - 1).float()
+    labels = torch.tensor(digits()[1][:4000])
     model = timm.create_model(
         run["model"]["timm"], num_classes=10, drop_path_rate=0.1, **run["model"]["args"]
     )

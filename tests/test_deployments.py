@@ -173,13 +173,11 @@ def test_a_study_through_slurm_with_a_cancelled_training_job(tmp_path, slurm):
         study(tmp_path / name, train={"epochs": 60, "batch_size": 16})
         for name in ("local", "cluster")
     )
-    target, threads = (
-        "results/vit/findings.csv",
-        [
-            "--set-threads",
-            *(f"{rule}=1" for rule in ("prepare", "decode", "train", "extract", "measure")),
-        ],
-    )
+    target = "results/vit/findings.csv"
+    threads = [
+        "--set-threads",
+        *(f"{rule}=1" for rule in ("prepare", "decode", "train", "extract", "measure")),
+    ]
     snakemake(local, target, *threads)
     options = [
         "--profile",
@@ -224,10 +222,8 @@ def test_a_study_through_slurm_with_a_cancelled_training_job(tmp_path, slurm):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    folder, start = (
-        study(tmp_path_factory.mktemp("unbroken"), metrics=["cka", "attention"]),
-        time.monotonic(),
-    )
+    folder = study(tmp_path_factory.mktemp("unbroken"), metrics=["cka", "attention"])
+    start = time.monotonic()
     snakemake(folder)
     return folder, time.monotonic() - start
 

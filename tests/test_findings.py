@@ -213,15 +213,13 @@ def test_planted_tables_of_pure_noise_support_little():
 
 
 def test_metrics_of_pure_noise_support_little():
-    found, measures = (
-        [],
-        {
-            "cka": cka.measure,
-            "svcca": lambda view: svcca.measure(view, 0.99, 5),
-            "twonn": lambda view: twonn.measure(view, False),
-            "spectrum": spectrum.measure,
-        },
-    )
+    found = []
+    measures = {
+        "cka": cka.measure,
+        "svcca": lambda view: svcca.measure(view, 0.99, 5),
+        "twonn": lambda view: twonn.measure(view, False),
+        "spectrum": spectrum.measure,
+    }
     for rng in map(np.random.default_rng, range(8)):
         views = {
             epoch: View({f"block_{b:02d}": rng.standard_normal((100, 8)) for b in BLOCKS})

@@ -82,10 +82,8 @@ def test_spans_equal_a_hook_at_each_numbers_last_token(here, name, blocks):
         else {"metrics": ["separability", "cka", "twonn", "spectrum"]}
     )
     plan = run_stages({"model": {"hf": name}, "data": {"task": "modular"}, **small})
-    tokenizer, model = (
-        transformers.AutoTokenizer.from_pretrained(name),
-        transformers.AutoModel.from_pretrained(name, dtype=torch.float32),
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
     ids = tokenizer(PROMPT, return_tensors="pt")["input_ids"]
     before_colons = [i - 1 for i, token in enumerate(ids[0]) if tokenizer.decode(token) == ":"][:44]
     close(

@@ -262,10 +262,8 @@ def test_left_padding_in_a_users_batches():
         num_hidden_layers=2,
         num_attention_heads=2,
     )
-    model, ids = (
-        transformers.LlamaForCausalLM(config),
-        torch.tensor([[0, 0, 5, 6, 7], [1, 2, 3, 4, 9]]),
-    )
+    model = transformers.LlamaForCausalLM(config)
+    ids = torch.tensor([[0, 0, 5, 6, 7], [1, 2, 3, 4, 9]])
     model.lm_head.register_forward_hook(lambda *_: pytest.fail("logits were computed"))
     for pooling in ("mean", "last"):
         padded = ls.capture(
@@ -279,10 +277,8 @@ def test_recorder_leaves_training_as_it_was(here):
         model = tiny_vit(drop_rate=0.3).train()
         model.blocks[0].eval()
         data = torch.utils.data.TensorDataset(torch.randn(30, 3, 16, 16), torch.arange(30) % 3)
-        loader, optimiser = (
-            torch.utils.data.DataLoader(data, 8, shuffle=True),
-            torch.optim.SGD(model.parameters(), 0.1),
-        )
+        loader = torch.utils.data.DataLoader(data, 8, shuffle=True)
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
         recorder = ls.Recorder(model, loader, "acts") if record else None
         for epoch in range(3):
             for images, labels in loader:

@@ -138,10 +138,8 @@ def test_fused_attention_gives_the_open_weights_and_their_rollout(here):
     table = pd.DataFrame(attention.observe(subject(model), 8, 4))
     for block in model.blocks:
         block.attn.fused_attn = False
-    maps, flow = (
-        hooked(model, [block.attn.attn_drop for block in model.blocks], IMAGES),
-        torch.eye(17),
-    )
+    maps = hooked(model, [block.attn.attn_drop for block in model.blocks], IMAGES)
+    flow = torch.eye(17)
     entropy = torch.special.entr(maps[2]).sum(3).mean((0, 2)) / np.log(17)
     assert values(table, "head_entropy", layer="block_03") == pytest.approx(
         entropy.numpy(), rel=1e-4
@@ -163,10 +161,8 @@ def test_grouped_causal_attention_is_real_and_does_not_outlive_its_batch(kernel)
         initializer_range=0.5,
         attn_implementation="eager",
     )
-    model, samples = (
-        transformers.LlamaModel(config).eval(),
-        Samples(["a"], None, tokens=[[3, 1, 4, 1, 5]]),
-    )
+    model = transformers.LlamaModel(config).eval()
+    samples = Samples(["a"], None, tokens=[[3, 1, 4, 1, 5]])
     expected = model(torch.tensor(samples.tokens), output_attentions=True).attentions
     model.set_attn_implementation(kernel)
     reading, seen, alive = Reading.of(model, samples), [], []
@@ -294,10 +290,8 @@ def test_gpt2(here):
 
 def test_a_decoders_classifier_reads_the_last_real_token():
     config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2, pad_token_id=8)
-    model, samples = (
-        transformers.GPT2ForSequenceClassification(config).eval(),
-        Samples(["a", "b"], None, tokens=[[3, 1, 4, 0], [5, 1]]),
-    )
+    model = transformers.GPT2ForSequenceClassification(config).eval()
+    samples = Samples(["a", "b"], None, tokens=[[3, 1, 4, 0], [5, 1]])
     expected = torch.cat([model(torch.tensor([ids])).logits for ids in samples.tokens])
     reading = Reading.of(model, samples, batch_size=2)
     torch.testing.assert_close(

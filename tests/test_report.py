@@ -70,10 +70,8 @@ def test_in_a_browser_with_no_network(folder):
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, problems = (
-            browser.new_context(offline=True, viewport={"width": 375, "height": 700}).new_page(),
-            [],
-        )
+        page = browser.new_context(offline=True, viewport={"width": 375, "height": 700}).new_page()
+        problems = []
         page.on(
             "console", lambda message: message.type == "error" and problems.append(message.text)
         )

@@ -149,10 +149,8 @@ def test_a_damaged_checkpoint_is_named_and_never_replaced(photos):
 
 def test_a_flipped_bit_in_stored_activations_is_caught_and_mended(photos):
     plan = run_stages(run(), measure=False)
-    path, good = (
-        plan.folder / "activations/seed_0/epoch_001.h5",
-        stored(plan, "epoch_001")["mean"]["block_01"],
-    )
+    path = plan.folder / "activations/seed_0/epoch_001.h5"
+    good = stored(plan, "epoch_001")["mean"]["block_01"]
     content = bytearray(path.read_bytes())
     content[content.index(good.tobytes())] ^= 1
     path.write_bytes(content)
@@ -176,10 +174,8 @@ def test_a_flipped_bit_in_stored_activations_is_caught_and_mended(photos):
 def test_a_full_disk_leaves_nothing_half_written(photos, capsys, file):
     study = run() | {"metrics": ["cka"]}
     plan = run_stages(study)
-    path, expected = (
-        Path(file.format(seed=plan.training_folder / "seed_0")),
-        Path(plan.table("cka")).read_text(),
-    )
+    path = Path(file.format(seed=plan.training_folder / "seed_0"))
+    expected = Path(plan.table("cka")).read_text()
     shutil.rmtree("results")
     path.parent.mkdir(parents=True)
     path.with_name(f".{path.name}.partial").symlink_to("/dev/full")

@@ -66,12 +66,10 @@ class Recorder:
         token_moments: bool = True,
         samples: int = 1000,
     ) -> None:
-        self.model, self.folder, self.layers, self.token_moments = (
-            model,
-            Path(folder),
-            layers,
-            token_moments,
-        )
+        self.model = model
+        self.folder = Path(folder)
+        self.layers = layers
+        self.token_moments = token_moments
         self.pooling = [pooling] if isinstance(pooling, str) else pooling
         self._batches, count = [], 0
         with _undisturbed(model):
@@ -100,10 +98,8 @@ class Recorder:
             poolings = choose_poolings(network, False, self.pooling)
             stream = _checked(network, poolings, _placed(self.model, self._batches))
             found = collect(network, stream, poolings, count, self.token_moments, now.name)
-        weights, path = (
-            weights_hash(unwrapped(self.model).state_dict()),
-            self.folder / f"{now.name}.h5",
-        )
+        weights = weights_hash(unwrapped(self.model).state_dict())
+        path = self.folder / f"{now.name}.h5"
         provenance: dict[str, Any] = {
             "seed": 0,
             "checkpoint": now.number,

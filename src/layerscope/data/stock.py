@@ -27,10 +27,8 @@ def builtin_corpus(data: Data) -> Corpus:
         return Corpus("image", _items("mnist", table[:, :-1].reshape(-1, 28, 28), table[:, -1]), [])
     from torchvision import datasets
 
-    name, root = (
-        TORCHVISION[str(data.builtin)],
-        Path(data.root or "~/.cache/layerscope").expanduser(),
-    )
+    name = TORCHVISION[str(data.builtin)]
+    root = Path(data.root or "~/.cache/layerscope").expanduser()
     if name == "FashionMNIST":  # spare the download where Debian's package is installed
         for archive in DEBIAN_FASHION.glob("*.gz"):
             if not (root / name / "raw" / archive.stem).exists():

@@ -87,12 +87,11 @@ def checkpoint_pairs(canvas: Canvas, table: pd.DataFrame) -> None:
     rows = pd.concat(
         [rows, rows.assign(checkpoint=rows["checkpoint_b"], checkpoint_b=rows["checkpoint"])]
     )
-    layers, numbers = evenly(blocks(layers_of(table)), 4), sorted(rows["checkpoint"].unique())
+    layers = evenly(blocks(layers_of(table)), 4)
+    numbers = sorted(rows["checkpoint"].unique())
     groups = list(rows[rows["layer"].isin(layers)].groupby(["pooling", "layer"], sort=False))
-    axes, unit = (
-        canvas.panels(len(groups), len(layers), (2.1, 2.0)),
-        table["unit"].iloc[0].capitalize(),
-    )
+    axes = canvas.panels(len(groups), len(layers), (2.1, 2.0))
+    unit = table["unit"].iloc[0].capitalize()
     for ax, ((pooling, layer), own) in zip(axes, groups, strict=True):
         image = _matrix(
             ax, own, "checkpoint", "checkpoint_b", [numbers, numbers], 5, vmin=0, vmax=1

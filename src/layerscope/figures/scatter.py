@@ -99,7 +99,8 @@ def _annotate(ax: Axes, x: np.ndarray, y: np.ndarray, texts: list[str]) -> None:
 
 
 def concept_map(canvas: Canvas, table: pd.DataFrame) -> None:
-    rows, scores = _first_seed(table, "position"), _first_seed(table, "p_value").set_index("layer")
+    rows = _first_seed(table, "position")
+    scores = _first_seed(table, "p_value").set_index("layer")
     names = layers_of(rows)
     layers = names if len(names) <= 4 else evenly(blocks(names), 3)
     for ax, layer in zip(canvas.panels(len(layers), 3, (3.3, 3.1)), layers, strict=True):

@@ -11,8 +11,10 @@ from layerscope.summaries import block_mean
 
 
 def change(e: Evidence, table: str, statistic: str, sign: int = 1) -> Effect:
-    rows, every = e.through_training(table, statistic), block_mean(e.rows(table, statistic))
-    draws, shown = e.draws(rows), pd.concat([every[every["checkpoint"] == 0], rows.iloc[[0, -1]]])
+    rows = e.through_training(table, statistic)
+    every = block_mean(e.rows(table, statistic))
+    draws = e.draws(rows)
+    shown = pd.concat([every[every["checkpoint"] == 0], rows.iloc[[0, -1]]])
     detail = ", ".join(f"{r.value:.3g} at {r.unit} {r.checkpoint}" for r in shown.itertuples())
     return Effect(sign * (draws[:, -1] - draws[:, 0]), detail)
 
@@ -46,10 +48,8 @@ def coupled(e: Evidence) -> Effect:
 
 
 def tracks_rank(e: Evidence) -> Effect:
-    dimension, rank = (
-        e.through_training("twonn", "twonn"),
-        e.through_training("spectrum", "effective_rank"),
-    )
+    dimension = e.through_training("twonn", "twonn")
+    rank = e.through_training("spectrum", "effective_rank")
     dimension, rank = (
         enough(a[a["checkpoint"].isin(b["checkpoint"])], 4, "trained checkpoints")
         for a, b in ((dimension, rank), (rank, dimension))
@@ -58,7 +58,8 @@ def tracks_rank(e: Evidence) -> Effect:
 
 
 def spectra_predict_similarity(e: Evidence) -> Effect:
-    ranks, pairs = e.through_depth("spectrum", "entropy", 5), e.through_depth("cka", "cka")
+    ranks = e.through_depth("spectrum", "entropy", 5)
+    pairs = e.through_depth("cka", "cka")
     place = {layer: i for i, layer in enumerate(ranks["layer"])}
     a, b = pairs["layer_a"].map(place), pairs["layer_b"].map(place)
     entropies, once = e.draws(ranks), a < b
@@ -92,10 +93,8 @@ def similar_is_removable(e: Evidence) -> Effect:
 
 
 def follows_curvature(e: Evidence) -> Effect:
-    top, rank = (
-        e.rows("optimization", "hessian_eigenvalue"),
-        block_mean(e.rows("spectrum", "effective_rank")),
-    )
+    top = e.rows("optimization", "hessian_eigenvalue")
+    rank = block_mean(e.rows("spectrum", "effective_rank"))
     top = enough(
         top[(top["rank"] == 1) & top["checkpoint"].isin(rank["checkpoint"])],
         5,

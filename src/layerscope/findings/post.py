@@ -34,10 +34,8 @@ def separable(e: Evidence) -> Effect:
 
 
 def from_context(e: Evidence) -> Effect:
-    rows, controls = (
-        e.through_depth("separability", SEPARABILITY),
-        e.through_depth("controls", SEPARABILITY),
-    )
+    rows = e.through_depth("separability", SEPARABILITY)
+    controls = e.through_depth("controls", SEPARABILITY)
     late = rows.iloc[-max(len(rows) // 3, 1) :]
     shuffled = controls[
         (controls["control"] == "shuffled_labels") & controls["layer"].isin(late["layer"])

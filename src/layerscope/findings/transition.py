@@ -76,7 +76,8 @@ def attention_changes_there(e: Evidence) -> Effect:
     dip, rows = deepest_dip(e), e.through_depth("attention", "entropy", 4)
     if dip.verdict != SUPPORTED:
         raise Undefined("there is no clear dip to compare with")
-    steps, place = np.abs(np.diff(e.draws(rows), axis=1)), list(rows["layer"]).index(dip.between[0])
+    steps = np.abs(np.diff(e.draws(rows), axis=1))
+    place = list(rows["layer"]).index(dip.between[0])
     usual = np.quantile(np.delete(steps, place, axis=1), 0.75, axis=1)
     return Effect(
         steps[:, place] - usual,

@@ -21,7 +21,8 @@ MOST_PARTS = 16
 def measure(view: View, standardize: bool) -> Iterator[Row]:
     def rows(x: Array) -> Iterator[Row]:
         points = distinct_rows(standardized(x) if standardize else x)
-        order, size = beside(points, np.random.default_rng(0).permutation(len(points))), len(points)
+        order = beside(points, np.random.default_rng(0).permutation(len(points)))
+        size = len(points)
         while size == len(points) or size >= SMALLEST:
             parts = [
                 points[order[i * size : (i + 1) * size]]

@@ -27,7 +27,8 @@ def measure(view: View) -> Iterator[Row]:
         points, test = plane(y), "tour" if view.cyclic else "rank correlation"
         scores = tours(y, candidates) if view.cyclic else correlations(points[:, 0], candidates)
         rank = int((scores >= scores[0] - 1e-12).sum())
-        share, note = rank / len(scores), f"of {len(scores):,} {'' if exact else 'sampled '}orders"
+        share = rank / len(scores)
+        note = f"of {len(scores):,} {'' if exact else 'sampled '}orders"
         yield row("order", Estimate(scores[0], chance=scores.mean()), test=test)
         yield row("rank", Estimate(rank, note=note), test=test)
         p_value = (

@@ -34,5 +34,6 @@ def estimate(form: Form) -> Estimate:
     in_trace = host(row_dots(x, x))
     in_square = host(row_dots(gram, gram) if is_wide(x) else row_dots(x @ gram, x))
     influence = 2 * ratio(gram) * (in_trace / in_trace.sum() - in_square / in_square.sum())
-    margin, chance = Z95 * float(np.linalg.norm(influence)), ratio(small_side(shuffled_features(x)))
+    margin = Z95 * float(np.linalg.norm(influence))
+    chance = ratio(small_side(shuffled_features(x)))
     return Estimate.around(ratio(gram), margin, chance, form.note, (1, len(x)))

@@ -44,7 +44,8 @@ def accuracy(x: Array, classes: np.ndarray, permutations: int, penalty: float) -
         for a, y in zip(parts, targets, strict=True)
     ]
     totals = [sum(terms) for terms in zip(*sums, strict=True)]
-    ridge, right = beside(z, penalty * len(z) * np.eye(z.shape[1])), np.zeros(len(labellings))
+    ridge = beside(z, penalty * len(z) * np.eye(z.shape[1]))
+    right = np.zeros(len(labellings))
     for rows, part, own in zip(held, parts, sums, strict=True):
         xx, xy, x_sum, y_sum = (total - term for total, term in zip(totals, own, strict=True))
         mean = x_sum / (len(z) - len(rows))

@@ -75,7 +75,8 @@ def scatter(x: np.ndarray, classes: np.ndarray) -> np.ndarray:
         / sizes[:, None]
     )
     residuals = x - means[classes]
-    within, between = np.vdot(residuals, residuals), sizes @ (means * means).sum(axis=1)
+    within = np.vdot(residuals, residuals)
+    between = sizes @ (means * means).sum(axis=1)
     # S_b is M^T M / C for the centred class means M, so tr(S_w S_b^+) / C is |R M^+|^2 / N.
     projected = residuals @ np.linalg.pinv(means - means.mean(axis=0), rtol=1e-9)
     fisher = between / within if within > 1e-20 * between else np.nan

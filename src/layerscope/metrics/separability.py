@@ -45,7 +45,8 @@ def scores(form: Form, classes: np.ndarray, permutations: int) -> dict[str, Esti
     def best(search: Search, problems: list[Problem]) -> Estimate:
         return attempt(score, search, points, problems, permutations, note)
 
-    groups, everyone = [np.flatnonzero(classes == c) for c in largest], np.arange(len(classes))
+    groups = [np.flatnonzero(classes == c) for c in largest]
+    everyone = np.arange(len(classes))
     found = {
         "separability": best(through_origin, [(everyone, classes == c) for c in largest]),
         "pairwise": best(through_origin, in_pairs(groups)),
@@ -76,8 +77,6 @@ def score(
     for rows, members in problems:
         shuffled = rng.permuted(np.tile(members, (permutations, 1)), axis=1)
         found.append(search(points[rows], np.vstack([members, shuffled])))
-    accuracy, used = (
-        np.mean(found, axis=0),
-        np.unique(np.concatenate([rows for rows, _ in problems])),
-    )
+    accuracy = np.mean(found, axis=0)
+    used = np.unique(np.concatenate([rows for rows, _ in problems]))
     return proportion(accuracy[0], len(used), accuracy[1:].mean(), note)

@@ -115,7 +115,9 @@ def inspect(
     causal = text and anatomy.reads_left_to_right(model, body)
     class_token = anatomy.has_class_token(model, text) if class_token is None else class_token
     trace = Trace(model, body, batch)
-    blocks, layers, prefix = trace.blocks(optional=bool(wanted)), [], int(causal or class_token)
+    blocks = trace.blocks(optional=bool(wanted))
+    layers = []
+    prefix = int(causal or class_token)
     if blocks:
         before = trace.embeddings(blocks[0], text)
         layers = [*before, *blocks, *trace.final_norm(blocks[-1])]

@@ -65,7 +65,8 @@ class TokenMoments:
         zeros = lambda *shape: first.new_zeros(shape, dtype=torch.float64)  # noqa: E731
         self.counts, self.sums = zeros(groups, 1, 1), zeros(groups, size, width)
         self.features = zeros(width, width)
-        self.products, self.offsets = zeros(groups, size, size), zeros(groups, size, size)
+        self.products = zeros(groups, size, size)
+        self.offsets = zeros(groups, size, size)
         self.kept: list[torch.Tensor] = []
 
     def add(self, tokens: torch.Tensor) -> None:
@@ -113,10 +114,8 @@ class TokenMoments:
             if center == "features":
                 varying, around = products - level @ level.mT, _same
             else:
-                varying, around = (
-                    products + means(self.offsets) - shifts @ shifts.mT,
-                    _across_tokens,
-                )
+                varying = products + means(self.offsets) - shifts @ shifts.mT
+                around = _across_tokens
             fixed, independent = mean @ mean.mT, around(varying[0].diagonal().diag())
             mixed = (mean[0].float() @ kept.mT).double().square().mean(0)
             residual = around(varying)

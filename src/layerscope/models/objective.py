@@ -147,13 +147,9 @@ def next_token(network: Network, batch: Batch) -> Scores:
     rows, positions = batch.mask[:, 1:].nonzero(as_tuple=True)
     with logits_only_at(network.model, rows, positions):
         logits = network.call(batch, network.model).logits[0].float()
-    targets, counts = (
-        batch.inputs["input_ids"][rows, positions + 1],
-        batch.mask[:, 1:].sum(1).clamp(min=1),
-    )
-    loss, right = (
-        F.cross_entropy(logits, targets, reduction="none"),
-        (logits.argmax(1) == targets).float(),
-    )
+    targets = batch.inputs["input_ids"][rows, positions + 1]
+    counts = batch.mask[:, 1:].sum(1).clamp(min=1)
+    loss = F.cross_entropy(logits, targets, reduction="none")
+    right = (logits.argmax(1) == targets).float()
     zeros = logits.new_zeros(batch.size)
     return zeros.index_add(0, rows, loss) / counts, zeros.index_add(0, rows, right) / counts

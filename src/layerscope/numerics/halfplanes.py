@@ -15,7 +15,8 @@ def through_origin(points: np.ndarray, members: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         line = np.where(y != 0, -x / y, -np.inf)
     order = np.argsort(line, axis=-1)
-    line, side = np.take_along_axis(line, order, -1), np.take_along_axis(side, order, -1)
+    line = np.take_along_axis(line, order, -1)
+    side = np.take_along_axis(side, order, -1)
 
     # Totals are taken before and after each run of points that share a line.
     steps, differs = np.arange(count), line[..., 1:] != line[..., :-1]

@@ -65,7 +65,8 @@ def _candidates(y: Array, norms: Array, k: int) -> tuple[np.ndarray, np.ndarray]
     """Each row's k least bounds. A tile of the symmetric matrix serves its rows and its columns."""
     xp, count = namespace(y), len(y)
     size = TILE if xp is np else GPU_TILE
-    bounds, index = np.full((count, k), np.inf, np.float32), np.zeros((count, k), np.int64)
+    bounds = np.full((count, k), np.inf, np.float32)
+    index = np.zeros((count, k), np.int64)
 
     def offer(tile: Array, rows: np.ndarray, first_column: int) -> None:
         every, found, where = xp.arange(len(tile), device=y.device), [], []

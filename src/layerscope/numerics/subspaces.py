@@ -50,7 +50,8 @@ class Truncation:
 
     def pairs(self, spaces: list[Subspace], compare: Compare, chances: Compare) -> Pairs:
         """Compare the subspaces, leaving out pairs that must overlap for want of samples."""
-        count, sizes = len(spaces[0].basis), np.array([space.basis.shape[1] for space in spaces])
+        count = len(spaces[0].basis)
+        sizes = np.array([space.basis.shape[1] for space in spaces])
         needed = sizes[:, None] + sizes + 1
         value = np.where(needed <= count, compare(spaces), np.nan)
         notes = {

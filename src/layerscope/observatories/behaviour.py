@@ -37,7 +37,8 @@ def observe(subject: Subject, shots: list[int] | None) -> Iterator[Row]:
         **stored
         | {name: [tuple(pair) for pair in stored[name]] for name in ("examples", "queries")}
     )
-    reader, most = text_reader(subject.spec, model), max(map(len, grouped(task.examples).values()))
+    reader = text_reader(subject.spec, model)
+    most = max(map(len, grouped(task.examples).values()))
     counts = sorted(
         {
             min(count, most)
@@ -52,7 +53,8 @@ def observe(subject: Subject, shots: list[int] | None) -> Iterator[Row]:
     for control, examples in prompts:
         answers = log_probabilities(model, reader, task, examples).argmax(axis=1)
         # Answers that ignore the query agree with the truth this often, whatever their bias.
-        chance, right = (answers[:, None] == truth).mean(), int((answers == truth).sum())
+        chance = (answers[:, None] == truth).mean()
+        right = int((answers == truth).sum())
         found = proportion(right / len(truth), len(truth), chance, f"{right} of {len(truth)}")
         yield row("accuracy", found, shots=len(examples), control=control)
 
@@ -91,10 +93,8 @@ def log_probabilities(
         for label, ids in enumerate(query):
             wanted = [(q, label, i - 1 - shared, ids[i]) for i in range(start, len(ids))]
             needs.setdefault(tuple(ids[shared:-1]), []).extend(wanted)
-    scores, inputs = (
-        np.zeros((len(tokens), len(task.labels))),
-        [each for each in needs if needs[each]],
-    )
+    scores = np.zeros((len(tokens), len(task.labels)))
+    inputs = [each for each in needs if needs[each]]
     size = max(CACHED_TOKENS // len(tokens[0][0]), 1)
     for batch in (inputs[i : i + size] for i in range(0, len(inputs), size)):
         rows, queries, labels, positions, targets = np.array(

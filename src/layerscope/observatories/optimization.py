@@ -112,11 +112,9 @@ def gradients(surface: Surface) -> Iterator[Row]:
     for part in surface.parts:
         gradient = surface.gradient(part)
         square = float(gradient.square().sum())
-        total, directions, small = (
-            total + gradient / count,
-            directions + gradient / square**0.5,
-            small + square / count,
-        )
+        total = total + gradient / count
+        directions = directions + gradient / square**0.5
+        small = small + square / count
     squares = {
         id(p): float(g.square().sum())
         for p, g in zip(surface.parameters, total.split(surface.sizes), strict=True)
@@ -133,10 +131,8 @@ def gradients(surface: Surface) -> Iterator[Row]:
         "gradient_alignment",
         Estimate((float(directions.square().sum()) - count) / (count * (count - 1)), chance=0.0),
     )
-    signal, noise = (
-        (count * large - small) / (count - 1),
-        (small - large) * size * count / (count - 1),
-    )
+    signal = (count * large - small) / (count - 1)
+    noise = (small - large) * size * count / (count - 1)
     yield row(
         "noise_scale",
         noise / signal

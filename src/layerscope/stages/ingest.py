@@ -70,7 +70,8 @@ def _ours(source: Path, poolings: list[str] | None) -> Activations:
 
 def _theirs(source: Path, poolings: list[str] | None) -> Activations:
     found = arrays.read_arrays(source)
-    labels, ids = arrays.take_texts(found, arrays.LABELS), arrays.take_texts(found, arrays.IDS)
+    labels = arrays.take_texts(found, arrays.LABELS)
+    ids = arrays.take_texts(found, arrays.IDS)
     if not found:
         raise InputError(f"{source} holds no layers.")
     if poolings and len(poolings) > 1:

@@ -28,12 +28,12 @@ def observe(
     key: str,
     table: Path,
 ) -> None:
-    metric, memo, folder = import_module(module), Memo(table), table.parents[1] / "cache"
-    samples, device, rows = (
-        load_samples(folder / "probe.json"),
-        cache(lambda: claim(model.device)[0]),
-        [],
-    )
+    metric = import_module(module)
+    memo = Memo(table)
+    folder = table.parents[1] / "cache"
+    samples = load_samples(folder / "probe.json")
+    device = cache(lambda: claim(model.device)[0])
+    rows = []
 
     def compute(checkpoint: Checkpoint, before: Checkpoint | None) -> list[Row]:
         subject = Subject(

@@ -66,10 +66,8 @@ def write_spare(probe: Probe, path: Path) -> None:
 
 
 def _prepared(probe: Probe, module: Any, corpus: Corpus, items: list[Item], path: Path) -> Samples:
-    ids, labels = (
-        [item.id for item in items],
-        [item.label for item in items if item.label is not None],
-    )
+    ids = [item.id for item in items]
+    labels = [item.label for item in items if item.label is not None]
     known = labels if len(labels) == len(ids) else None
     total = len(corpus.train) + len(corpus.validation)
     facts: dict[str, Any] = {"classes": corpus.classes, "total": total}

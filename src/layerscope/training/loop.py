@@ -61,7 +61,8 @@ class Trainer:
             int(np.random.SeedSequence([seed, epoch, feed.rank]).generate_state(1)[0])
         )
         rate = self.optimiser.param_groups[0]["lr"] = learning_rate(self.recipe, epoch)
-        parameters, totals = list(self.model.parameters()), torch.zeros(2, device=self.device)
+        parameters = list(self.model.parameters())
+        totals = torch.zeros(2, device=self.device)
         self.model.train()
         for images, labels in feed.epoch(seed, epoch):
             self.optimiser.zero_grad()
@@ -109,11 +110,9 @@ def fit(
     rank: int,
     code: str,
 ) -> None:
-    [seed], classes, start = (
-        recipe.seeds,
-        training.facts["classes"],
-        archive.finished(recipe.epochs),
-    )
+    [seed] = recipe.seeds
+    classes = training.facts["classes"]
+    start = archive.finished(recipe.epochs)
     torch.manual_seed(seed)
     model = timm_models.create(
         spec,
@@ -129,7 +128,8 @@ def fit(
         model.load_state_dict(
             read_weights(archive.checkpoint(start - 1), ema=False, trust_code=False)
         )
-    trainer, feed = Trainer(model, recipe, device), Feed(training, recipe, device, rank)
+    trainer = Trainer(model, recipe, device)
+    feed = Feed(training, recipe, device, rank)
     if start > 1:
         state = archive.optimiser_state(start - 1)
         trainer.optimiser.load_state_dict(state["optimiser"])
