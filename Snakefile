@@ -11,7 +11,7 @@ ROOT = Path(workflow.basedir)
 # From a checkout, the library need not be installed.
 sys.path.insert(0, str(ROOT / "src"))
 
-from layerscope.planning.launch import launch, prefer_in_jobs, report_failures
+from layerscope.planning.launch import launch, prefer_in_jobs, report_failures, report_success
 
 prefer_in_jobs(ROOT / "src")
 plan = launch(
@@ -38,6 +38,10 @@ rule all:
     default_target: True
     input:
         plan.targets(),
+
+
+onsuccess:
+    report_success()
 
 
 onerror:

@@ -44,6 +44,9 @@ def all_three(shape, layers):
         lambda: (peers.feature_space_cka if long else peers.pytorch_cka)(xs),
         lambda ours, _: max(abs(ours.iloc[0, i] - reference.cka(xs[0], xs[i])) for i in (1, -1)),
     )
+    if long:
+        once = cost(lambda: peers.feature_space_cka([x - x.mean(0) for x in xs], centred=True))
+        line(shape, "CKA, if the peer centres only once", cka, once, ratio(once, cka), "")
     svcca = versus(
         shape,
         "SVCCA",

@@ -46,7 +46,7 @@ def extraction():
             "data": {"images": image_folder("photos", 100, DIGITS)},
             "metrics": PAPER,
         }
-        run_stages(run | {"samples": 10}, measure=False)  # imports and downloads
+        cost(lambda: run_stages(run | {"samples": 10}, measure=False), 0)  # imports and downloads
         model = timm.create_model(VIT_SMALL, pretrained=True).eval()
         images = torch.randn(48, 3, 224, 224)
         sizes = 4, 8, 12, 16, 24

@@ -32,13 +32,14 @@ def pytorch_cka(layers):
     return upper(cka_from_features(tensors, tensors))
 
 
-def feature_space_cka(layers):
+def feature_space_cka(layers, centred=False):
     """Kornblith's function of two layers, where pytorch-cka's N x N matrices do not fit."""
-    norm = np.linalg.norm
-    return pairwise(
-        lambda x, y: norm(x.T @ y) ** 2 / (norm(x.T @ x) * norm(y.T @ y)),
-        [x - x.mean(0) for x in layers],
-    )
+
+    def of_pair(x, y):
+        x, y = (x, y) if centred else (x - x.mean(0), y - y.mean(0))
+        return np.linalg.norm(x.T @ y) ** 2 / (np.linalg.norm(x.T @ x) * np.linalg.norm(y.T @ y))
+
+    return pairwise(of_pair, layers)
 
 
 def leading(x):

@@ -18,3 +18,10 @@ def here(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture
+def photos(here):
+    from support import image_folder  # NumPy must load after the threads are set
+
+    image_folder("photos")

@@ -71,24 +71,33 @@ def tiny_vit(seed=0, name="vit_tiny_patch16_224", **args):
     return timm.create_model(name, **({"num_classes": 3} | SMALL | args)).eval()
 
 
-def tiny_llama(folder, seed=0):
-    """Random weights in Llama 3's architecture, with grouped keys and a real tokenizer."""
+def small_llama(seed=0, **changes):
+    """Random weights in Llama 3's architecture, with grouped keys."""
     import torch
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
-    config = transformers.LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=16,
-        intermediate_size=32,
-        num_hidden_layers=32,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-    )
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     torch.manual_seed(seed)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | heads | changes)).eval()
+
+
+def tiny_llama(folder, seed=0):
+    """A folder that holds one as deep as Llama-3-8B, with a real tokenizer."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    small_llama(seed, vocab_size=len(tokenizer), num_hidden_layers=32).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def training_run(**train):
+    return {
+        "model": TINY,
+        "data": {"images": "photos"},
+        "train": {"epochs": 2, "batch_size": 16} | train,
+    }
 
 
 def run_stages(run, name="run", measure=True):

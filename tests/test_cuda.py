@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import LEARNER, TINY, image_folder, run_stages, stored, tiny_vit, values
+from support import LEARNER, TINY, image_folder, run_stages, small_llama, stored, tiny_vit, values
 
 import layerscope as ls
 from layerscope.config.catalog import METRICS
@@ -95,16 +95,7 @@ def test_language_model_scores_agree_with_the_cpu(here):
     )
     alphabet.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     transformers.PreTrainedTokenizerFast(tokenizer_object=alphabet).save_pretrained("llama")
-    config = transformers.LlamaConfig(
-        vocab_size=256,
-        hidden_size=32,
-        intermediate_size=32,
-        num_hidden_layers=3,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        initializer_range=0.3,
-    )
-    transformers.LlamaForCausalLM(config).save_pretrained("llama")
+    small_llama(vocab_size=256, initializer_range=0.3).save_pretrained("llama")
     run = {"data": {"task": "modular"}, "metrics": ["behaviour", "participation_ratio"]}
     cpu, gpu = (
         ls.load(run_stages(run | {"model": {"hf": "llama", "device": device}}, device).folder)

@@ -146,9 +146,8 @@ def test_cifar_in_torchvisions_format(here, monkeypatch):
         Path("cifar-10-batches-py", name).write_bytes(
             pickle.dumps({"data": pixels, "labels": [1, 0], "label_names": ["cat", "ship"]})
         )
-    monkeypatch.setattr(
-        cifar, "check_integrity", lambda *_: True
-    )  # these are not the published files
+    # These are not the published files.
+    monkeypatch.setattr(cifar, "check_integrity", lambda *_: True)
     item = corpus(builtin="cifar10", root=".").validation[0]
     assert item.label == "ship"
     np.testing.assert_array_equal(item.load(), pixels[0].reshape(3, 32, 32).transpose(1, 2, 0))

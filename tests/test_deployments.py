@@ -20,12 +20,13 @@ from support import ROOT, TINY, command, image_folder, snakemake, write_config
 import layerscope as ls
 
 SMALL = {
-    "model": TINY | {"device": "cpu"},
+    "model": TINY,
     "data": {"images": "photos"},
     "train": {"epochs": 30, "batch_size": 16},
     "metrics": ["twonn"],
 }
 SLURM_CONF, MARK = Path("/etc/slurm/slurm.conf"), "# Written by Layerscope's tests."
+GRES_CONF = SLURM_CONF.with_name("gres.conf")
 
 
 def run(*arguments, **options):
@@ -115,7 +116,7 @@ def slurm(tmp_path_factory):
         os.environ.get("SLURM_CONF")
         or Path("/etc/slurm-llnl/slurm.conf").exists()
         or Path("/run/slurm/conf").exists()
-        or (SLURM_CONF.exists() and not SLURM_CONF.read_text().startswith(MARK))
+        or any(f.exists() and not f.read_text().startswith(MARK) for f in (SLURM_CONF, GRES_CONF))
     ):
         pytest.fail("this machine has a Slurm config of its own, which the test will not touch")
     state, host = tmp_path_factory.mktemp("slurm"), socket.gethostname().split(".")[0]
@@ -126,10 +127,10 @@ def slurm(tmp_path_factory):
         SelectType=select/cons_tres SelectTypeParameters=CR_Core SlurmdParameters=config_overrides
         StateSaveLocation={state} SlurmdSpoolDir={state}/spool ReturnToService=2
         SlurmctldPidFile={state}/ctld.pid SlurmdPidFile={state}/d.pid
-        SchedulerParameters=batch_sched_delay=0
+        SchedulerParameters=batch_sched_delay=0 GresTypes=gpu
     """.split()
     nodes = [
-        f"NodeName={host} NodeAddr=127.0.0.1 CPUs=16 RealMemory=200000",
+        f"NodeName={host} NodeAddr=127.0.0.1 CPUs=16 RealMemory=200000 Gres=gpu:2",
         "PartitionName=main Nodes=ALL Default=YES",
     ]
     (state / "munge.key").write_bytes(os.urandom(64))
@@ -141,6 +142,8 @@ def slurm(tmp_path_factory):
     daemons = []
     try:
         SLURM_CONF.write_text("\n".join([MARK, *settings, *nodes, ""]))
+        # Slurm hands out any device file as a GPU. The jobs find no real one, and use the CPU.
+        GRES_CONF.write_text(f"{MARK}\nName=gpu File=/dev/zero\nName=gpu File=/dev/null\n")
         for daemon in (
             ["munged", "--foreground", "--force", *munge],
             ["slurmctld", "-D"],
@@ -158,6 +161,7 @@ def slurm(tmp_path_factory):
             daemon.terminate()
             daemon.wait()
         SLURM_CONF.unlink(missing_ok=True)
+        GRES_CONF.unlink(missing_ok=True)
 
 
 def wait_for(condition, seconds=240):
@@ -182,8 +186,6 @@ def test_a_study_through_slurm_with_a_cancelled_training_job(tmp_path, slurm):
     options = [
         "--profile",
         ROOT / "profiles/slurm",
-        "--resources",
-        "gpu=0",
         "--slurm-status-command",
         "squeue",
         "--slurm-init-seconds-before-status-checks",
@@ -211,12 +213,14 @@ def test_a_study_through_slurm_with_a_cancelled_training_job(tmp_path, slurm):
         if "rule_train" in line
     ]
     received = [
-        re.search(r"JobState=(\w+).*TimeLimit=(\S+).*MinMemoryNode=(\S+)", line).groups()
+        re.search(
+            r"JobState=(\w+).*TimeLimit=(\S+).*MinMemoryNode=(\S+).*gpu[:=](\d)", line
+        ).groups()
         for line in trainings
     ]
     assert received == [
-        ("CANCELLED", "1-00:00:00", "32000M"),
-        ("COMPLETED", "1-00:00:00", "62.50G"),
+        ("CANCELLED", "1-00:00:00", "32000M", "1"),
+        ("COMPLETED", "1-00:00:00", "62.50G", "1"),
     ]
 
 

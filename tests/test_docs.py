@@ -84,6 +84,12 @@ def test_the_example_of_a_figures_look():
     assert figure.axes[0].title.get_fontfamily() == ["serif"]
 
 
+def test_a_figure_keeps_its_look_when_the_user_saves_it(here):
+    figure = ls.load(ROOT / "tests/format_1/vit").plot("cka_adjacent", palette=["#123456", "red"])
+    figure.savefig("mine.svg")
+    assert "#123456" in Path("mine.svg").read_text()
+
+
 def test_a_new_metric_takes_one_module_and_one_line(here):
     (_, module), (_, line) = blocks(ROOT / "CONTRIBUTING.md")
     for name in ("src", "workflow", "profiles", "envs"):

@@ -5,6 +5,7 @@ import pytest
 import timm
 import torch
 import transformers
+from hooks import block_values, close, hooked
 from PIL import Image
 from support import (
     DINO,
@@ -23,36 +24,9 @@ from support import (
     tiny_vit,
     values,
 )
-from torch import nn
 
 import layerscope as ls
 from layerscope.errors import InputError
-
-
-def hooked(model, modules, *args, **named):
-    """What plain forward hooks see."""
-    seen = []
-    handles = [
-        m.register_forward_hook(
-            lambda _, __, y: seen.append((y[0] if isinstance(y, tuple) else y).clone())
-        )
-        for m in modules
-    ]
-    with torch.no_grad():
-        model(*args, **named)
-    for handle in handles:
-        handle.remove()
-    return seen
-
-
-def close(found, expected):
-    np.testing.assert_allclose(
-        found, expected, atol=1e-4 * float(np.abs(np.asarray(expected)).max())
-    )
-
-
-def block_values(layers):
-    return [x for name, x in layers.items() if name.startswith("block_")]
 
 
 def photos(ids):
@@ -155,31 +129,6 @@ def test_batched_texts_equal_hooks_on_single_ones(here, name, blocks):
     draw_all(plan)
 
 
-IMAGES = torch.randn(6, 3, 16, 16, generator=torch.Generator().manual_seed(0))
-
-
-@pytest.mark.parametrize(
-    "args, prefix",
-    [
-        ({"name": "deit_tiny_distilled_patch16_224"}, 2),
-        ({"reg_tokens": 4}, 5),
-        ({"class_token": False, "global_pool": "avg"}, 0),
-        ({"dynamic_img_size": True}, 1),
-    ],
-)
-def test_prefix_tokens_are_never_in_the_mean(args, prefix):
-    model = tiny_vit(**args)
-    patches, *outputs = hooked(model, [model.patch_embed, *model.blocks], IMAGES)
-    mean, default = (ls.capture(model, IMAGES.split(4), pooling) for pooling in ("mean", None))
-    close(mean["patch_embed"], patches.reshape(6, 16, -1).mean(1))
-    for found, first, y in zip(block_values(mean), block_values(default), outputs, strict=True):
-        close(found, y[:, prefix:].mean(1))
-        close(first, y[:, 0] if prefix else found)
-    if not prefix:
-        with pytest.raises(InputError, match="no class token"):
-            ls.capture(model, [IMAGES], "cls")
-
-
 def test_swin_of_mixed_widths(here):
     args = {"img_size": 32, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 4}
     model = timm.create_model("swin_tiny_patch4_window7_224", **args).eval()
@@ -207,95 +156,6 @@ def test_swin_of_mixed_widths(here):
         run_stages(run | {"metrics": ["attention"]})
 
 
-def test_hugging_face_register_tokens():
-    config = transformers.Dinov2WithRegistersConfig(
-        hidden_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=16, patch_size=4
-    )
-    model = transformers.Dinov2WithRegistersModel(config).eval()
-    close(
-        ls.capture(model, [{"pixel_values": IMAGES}], "mean")["block_02"],
-        hooked(model, model.encoder.layer, IMAGES)[1][:, 5:].mean(1),
-    )
-
-
-class Pair(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear = nn.Linear(4, 4)
-
-    def forward(self, x):
-        return self.linear(x), None
-
-
-class InPlace(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.ModuleList([Pair(), Pair()])
-
-    def forward(self, x):
-        for block in self.blocks:
-            x = block(x)[0].relu_()
-        return x
-
-
-def test_tuples_and_later_changes_in_place():
-    model, x = InPlace(), torch.randn(20, 4)
-    found = ls.capture(model, iter(x.split(3)))["block_01"]
-    assert found.min() < 0
-    close(found, model.blocks[0].linear(x).detach())
-
-
-def test_layers_pick_blocks_and_submodules():
-    model = tiny_vit()
-    found = ls.capture(model, [(IMAGES, torch.zeros(6))], layers=["3", "blocks.0.mlp.fc1"])
-    assert list(found) == ["blocks.0.mlp.fc1", "block_03"]
-    close(found["blocks.0.mlp.fc1"], hooked(model, [model.blocks[0].mlp.fc1], IMAGES)[0][:, 0])
-    with pytest.raises(InputError, match="Did you mean 'block_02'"):
-        ls.capture(model, [IMAGES], layers=["blok_02"])
-
-
-def test_left_padding_in_a_users_batches():
-    config = transformers.LlamaConfig(
-        vocab_size=50,
-        hidden_size=16,
-        intermediate_size=16,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-    )
-    model = transformers.LlamaForCausalLM(config)
-    ids = torch.tensor([[0, 0, 5, 6, 7], [1, 2, 3, 4, 9]])
-    model.lm_head.register_forward_hook(lambda *_: pytest.fail("logits were computed"))
-    for pooling in ("mean", "last"):
-        padded = ls.capture(
-            model, [{"input_ids": ids, "attention_mask": (ids > 0).long()}], pooling
-        )
-        close(padded["block_02"], ls.capture(model, [ids[:1, 2:], ids[1:]], pooling)["block_02"])
-
-
-def test_recorder_leaves_training_as_it_was(here):
-    def train(record):
-        model = tiny_vit(drop_rate=0.3).train()
-        model.blocks[0].eval()
-        data = torch.utils.data.TensorDataset(torch.randn(30, 3, 16, 16), torch.arange(30) % 3)
-        loader = torch.utils.data.DataLoader(data, 8, shuffle=True)
-        optimiser = torch.optim.SGD(model.parameters(), 0.1)
-        recorder = ls.Recorder(model, loader, "acts") if record else None
-        for epoch in range(3):
-            for images, labels in loader:
-                nn.functional.cross_entropy(model(images), labels).backward()
-                if record:
-                    recorder.record(epoch=epoch)
-                optimiser.step()
-                optimiser.zero_grad()
-        assert [block.training for block in model.blocks] == [False, True, True]
-        return model.state_dict()
-
-    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
-    plan = run_stages({"activations": "acts/*.h5", "metrics": ["cka", "token_covariance", "probe"]})
-    assert list(draw_all(plan)["cka"]["checkpoint"].unique()) == [0, 1, 2]
-    assert sorted(stored(plan, "epoch_002")["label"]) == sorted("012" * 10)
-
-
 def test_nan_activations_name_checkpoint_and_layer(here):
     model = tiny_vit()
     model.blocks[1].mlp.fc2.bias.data[0] = torch.nan
@@ -318,37 +178,3 @@ def test_the_constant_class_token_is_undefined(here):
     table = ls.load(plan.folder)["twonn"]
     assert np.isnan(values(table, "twonn", layer="pos_embed", pooling="cls"))
     assert list(table["note"][table["value"].isna()]) == ["the layer is the same for every sample"]
-
-
-def test_every_block_of_an_efficientnet_is_found():
-    model = timm.create_model("efficientnet_b0")
-    assert len(block_values(ls.capture(model, [torch.randn(2, 3, 32, 32)]))) == sum(
-        map(len, model.blocks)
-    )
-
-
-def test_clips_text_tower_is_causal_and_random_masking_is_refused():
-    small = {
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-    }
-    clip = transformers.CLIPModel(
-        transformers.CLIPConfig(
-            text_config=small, vision_config=small | {"image_size": 16, "patch_size": 4}
-        )
-    )
-    close(
-        ls.capture(clip, [{"pixel_values": IMAGES}])["block_02"],
-        hooked(clip.vision_model, clip.vision_model.encoder.layers, IMAGES)[1][:, 0],
-    )
-    with pytest.raises(InputError, match="Use `mean` or `last`"):
-        ls.capture(clip, [{"input_ids": torch.tensor([[1, 2, 3]])}], "cls")
-    with pytest.raises(InputError, match="at random"):
-        ls.capture(
-            transformers.ViTMAEModel(
-                transformers.ViTMAEConfig(**small, image_size=16, patch_size=4)
-            ),
-            [IMAGES],
-        )

@@ -124,8 +124,9 @@ def test_gride():
     "name",
     [n for n, m in METRICS.items() if m.reads == "activations" and set(m.needs) <= {"samples"}],
 )
-def test_the_same_code_runs_on_torch_tensors(name):
-    """As it must on a GPU."""
+def test_the_same_code_runs_on_torch_tensors(name, monkeypatch):
+    """As it must on a GPU, where NumPy cannot take a tensor for an array."""
+    monkeypatch.setattr(torch.Tensor, "__array__", lambda *_, **__: pytest.fail("left the device"))
     measure = import_module(METRICS[name].module).measure
     settings = METRICS[name].settings().model_dump(exclude={"checkpoints"})
     layers = {"x": X[:60].astype(np.float32), "wide": np.tile(Y[:60], 10).astype(np.float32)}

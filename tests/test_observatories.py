@@ -18,6 +18,7 @@ from support import (
     draw_all,
     image_folder,
     run_stages,
+    small_llama,
     text_table,
     tiny_vit,
     values,
@@ -151,17 +152,7 @@ def test_fused_attention_gives_the_open_weights_and_their_rollout(here):
 
 @pytest.mark.parametrize("kernel", ["sdpa", "eager"])
 def test_grouped_causal_attention_is_real_and_does_not_outlive_its_batch(kernel):
-    config = transformers.LlamaConfig(
-        vocab_size=50,
-        hidden_size=16,
-        intermediate_size=16,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        initializer_range=0.5,
-        attn_implementation="eager",
-    )
-    model = transformers.LlamaModel(config).eval()
+    model = small_llama(initializer_range=0.5, attn_implementation="eager").model
     samples = Samples(["a"], None, tokens=[[3, 1, 4, 1, 5]])
     expected = model(torch.tensor(samples.tokens), output_attentions=True).attentions
     model.set_attn_implementation(kernel)

@@ -1,43 +1,23 @@
-"""The recipe, and faults during training and writing."""
-
-import os
-import shutil
-from pathlib import Path
+"""The training recipe."""
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import LEARNER, TINY, draw_all, image_folder, run_stages, stored, values
+from support import LEARNER, TINY, draw_all, image_folder, run_stages, stored, training_run, values
 from torchvision.transforms import RandomResizedCrop
 
-from layerscope import jobs
 from layerscope.config.sections import Train
 from layerscope.data.samples import load_samples
-from layerscope.errors import InputError
-from layerscope.store import open_snapshot
 from layerscope.training.feed import Feed, random_crops
 from layerscope.training.loop import learning_rate
-
-
-def run(**train):
-    return {
-        "model": TINY,
-        "data": {"images": "photos"},
-        "train": {"epochs": 2, "batch_size": 16} | train,
-    }
-
-
-@pytest.fixture
-def photos(here):
-    image_folder("photos")
 
 
 def test_seeds_share_a_probe_set_and_learn(here):
     image_folder("photos", 100)
     plan = run_stages(
-        run(epochs=12, seeds=[0, 1], lr=0.002)
+        training_run(epochs=12, seeds=[0, 1], lr=0.002)
         | {
             "model": LEARNER,
             "svcca": {"max_components": 3},
@@ -112,7 +92,9 @@ def test_mnist_is_never_mirrored(here):
 
 def test_two_processes_match_one(photos):
     still = {"drop_path": 0, "min_crop": 1, "flip": False}
-    one, two = (run_stages(run(processes=n, **still), f"p{n}", measure=False) for n in (1, 2))
+    one, two = (
+        run_stages(training_run(processes=n, **still), f"p{n}", measure=False) for n in (1, 2)
+    )
     first, last, other = (
         load_file(plan.checkpoints(0)[i].path) for plan, i in ((one, 0), (one, -1), (two, -1))
     )
@@ -123,69 +105,3 @@ def test_two_processes_match_one(photos):
                 weights[name][16:32] = 0
     torch.testing.assert_close(other, last, atol=2e-5, rtol=0)
     assert (last["head.weight"] - first["head.weight"]).abs().max() > 1e-3
-
-
-def test_a_diverging_loss_stops_with_the_next_step(photos):
-    with pytest.raises(InputError, match=r"diverged in epoch 1 .* Lower `train\.lr`"):
-        run_stages(run(lr=1e30))
-    assert [path.name for path in Path().glob("results/run/checkpoints/*/seed_0/*")] == [
-        "epoch_000.safetensors"
-    ]
-
-
-def test_a_damaged_checkpoint_is_named_and_never_replaced(photos):
-    path = Path(run_stages(run(), measure=False).checkpoints(0)[1].path)
-    whole = path.read_bytes()
-    shutil.rmtree("results/run/activations")
-    for damaged in (whole[:1000], whole[:-4] + b"\0\0\0\1"):
-        path.write_bytes(damaged)
-        with pytest.raises(InputError, match=r"epoch_001\.safetensors is damaged"):
-            run_stages(run())
-        assert path.read_bytes() == damaged
-    path.unlink()
-    with pytest.raises(InputError, match=r"move the folder .* away to train this seed again"):
-        run_stages(run())
-
-
-def test_a_flipped_bit_in_stored_activations_is_caught_and_mended(photos):
-    plan = run_stages(run(), measure=False)
-    path = plan.folder / "activations/seed_0/epoch_001.h5"
-    good = stored(plan, "epoch_001")["mean"]["block_01"]
-    content = bytearray(path.read_bytes())
-    content[content.index(good.tobytes())] ^= 1
-    path.write_bytes(content)
-    with pytest.raises(InputError, match="is damaged"), open_snapshot(path) as snapshot:
-        dict(snapshot.view("mean").layers)
-    np.testing.assert_array_equal(
-        stored(run_stages(run(), measure=False), "epoch_001")["mean"]["block_01"], good
-    )
-
-
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-@pytest.mark.parametrize(
-    "file",
-    [
-        "{seed}/optimiser_001.pt",
-        "{seed}/epoch_002.safetensors",
-        "results/run/activations/seed_0/epoch_001.h5",
-        "results/run/metrics/cka.csv",
-    ],
-)
-def test_a_full_disk_leaves_nothing_half_written(photos, capsys, file):
-    study = run() | {"metrics": ["cka"]}
-    plan = run_stages(study)
-    path = Path(file.format(seed=plan.training_folder / "seed_0"))
-    expected = Path(plan.table("cka")).read_text()
-    shutil.rmtree("results")
-    path.parent.mkdir(parents=True)
-    path.with_name(f".{path.name}.partial").symlink_to("/dev/full")
-    with pytest.raises(SystemExit):
-        jobs.run(lambda: run_stages(study), os.devnull, jobs.Job({}))
-    assert "FAILED: the disk is full" in capsys.readouterr().err and not path.exists()
-    assert Path(run_stages(study).table("cka")).read_text() == expected
-
-
-def test_a_run_that_cannot_fit_is_refused_at_once(photos):
-    with pytest.raises(InputError, match=r"needs [\d,.]+ GB more"):
-        huge = {"timm": "vit_small_patch16_224"}
-        run_stages(run(epochs=10_000, seeds=list(range(1000))) | {"model": huge})

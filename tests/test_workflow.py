@@ -1,15 +1,12 @@
 """What real Snakemake runs do, and do not, run again."""
 
-import json
 import os
 import shutil
 import signal
 import subprocess
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -210,29 +207,3 @@ def test_one_more_checkpoint_is_one_more_extraction(here):
     save(9500)
     output = snakemake(here, "results/mine/metrics/cka.csv")
     assert "Extracting 1 of 21" in output and "measured 1 of 21" in output
-
-
-def test_without_the_hub_other_runs_finish(here):
-    np.savez("a.npz", x=np.random.default_rng(0).standard_normal((20, 3)))
-    write_config(
-        here,
-        {
-            "icl": {"model": {"hf": "HuggingFaceTB/SmolLM2-135M"}, "data": {"task": "modular"}},
-            "local": {"activations": "a.npz", "metrics": ["tsne"]},
-        },
-    )
-    output = snakemake(
-        here,
-        ok=False,
-        env={
-            "HF_HUB_OFFLINE": "1",
-            "HF_HOME": str(here / "empty"),
-            "HF_HUB_CACHE": str(here / "empty"),
-        },
-    )
-    assert (
-        "Error in icl: the model HuggingFaceTB/SmolLM2-135M could not be loaded: the model hub is "
-        "out of reach" in output
-    )
-    assert "Traceback" not in output and Path("results/local/figures/tsne.png").exists()
-    assert json.loads(Path("results/local/activations/seed_0/part_0.json").read_text())["files"]

@@ -10,6 +10,9 @@ from typing import Any
 
 from layerscope.errors import InputError
 
+CURRENT_METRICS = "cache/metrics.json"
+"""In a run's folder: the metrics that its config names. Other tables are no longer kept current."""
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:

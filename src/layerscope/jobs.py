@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from pydantic import validate_call
 
@@ -15,17 +15,26 @@ from layerscope.errors import InputError
 from layerscope.files import digest
 from layerscope.locking import join
 
-FAILED = "FAILED: "
+FAILED, FINISHED = "FAILED: ", "FINISHED\n"
+NO_ROOM = errno.ENOSPC, errno.EDQUOT
+DISK_FULL = "the disk is full. Free some space and run again; finished work is kept."
 
 
 class _Both:
-    def __init__(self, log: TextIO) -> None:
+    """Standard error and the log. A full disk must not hide the message that says so."""
+
+    def __init__(self, log: Path) -> None:
         self.log = log
+        with suppress(OSError):
+            log.write_text("")
 
     def write(self, text: str) -> int:
-        with suppress(OSError):  # a full disk must not hide the message that says so
-            self.log.write(text)
+        self.note(text)
         return sys.stderr.write(text)
+
+    def note(self, text: str) -> None:
+        with suppress(OSError), self.log.open("a", encoding="utf-8") as file:
+            file.write(text)
 
     def flush(self) -> None:
         sys.stderr.flush()
@@ -52,12 +61,12 @@ class Job:
 
 def run(stage: Callable[..., None], log: str, job: Job, **files: Any) -> None:
     join()
-    with suppress(OSError), Path(log).open("w", buffering=1) as file, redirect_stdout(_Both(file)):  # type: ignore[type-var]
-        cause = _attempt(lambda: job.call(stage, **files))
-        if cause is None:
-            return
-        print(FAILED + cause)
-    sys.exit(1)
+    output = _Both(Path(log))
+    with redirect_stdout(output):
+        if cause := _attempt(lambda: job.call(stage, **files)):
+            print(FAILED + cause)
+            sys.exit(1)
+    output.note(FINISHED)
 
 
 def _attempt(call: Callable[[], None]) -> str | None:
@@ -68,8 +77,8 @@ def _attempt(call: Callable[[], None]) -> str | None:
     except Exception as error:
         reason: BaseException | None = error
         while reason:
-            if isinstance(reason, OSError) and reason.errno in (errno.ENOSPC, errno.EDQUOT):
-                return "the disk is full. Free some space and run again; finished work is kept."
+            if isinstance(reason, OSError) and reason.errno in NO_ROOM:
+                return DISK_FULL
             reason = reason.__context__
         print(traceback.format_exc())
         return f"{type(error).__name__}: {error}"
@@ -77,9 +86,15 @@ def _attempt(call: Callable[[], None]) -> str | None:
 
 
 def failures(logs: Path, since: float) -> list[str]:
-    """The causes that jobs have logged since that time."""
-    recent = (log for log in sorted(logs.rglob("*.log")) if log.stat().st_mtime >= since)
-    found = ((log, log.read_text(errors="replace").partition(FAILED)[2].strip()) for log in recent)
-    return list(
-        dict.fromkeys(f"{log.relative_to(logs).parts[0]}: {cause}" for log, cause in found if cause)
-    )
+    """The causes that jobs have logged since that time, each once."""
+    causes = []
+    for log in sorted(logs.rglob("*.log")):
+        if log.stat().st_mtime >= since:
+            text = log.read_text("utf-8", "replace")
+            killed = (
+                f"the job {log.stem} was killed, which usually means that it ran out of memory."
+            )
+            if not text.endswith(FINISHED):
+                cause = text.partition(FAILED)[2].strip() or killed
+                causes.append(f"{log.relative_to(logs).parts[0].removesuffix('.log')}: {cause}")
+    return list(dict.fromkeys(causes))

@@ -9,6 +9,7 @@ import pandas as pd
 from layerscope.config.catalog import FIGURES
 from layerscope.config.schema import Look
 from layerscope.errors import InputError, unknown
+from layerscope.files import CURRENT_METRICS, read_json
 from layerscope.tables import read_table
 
 if TYPE_CHECKING:
@@ -20,10 +21,18 @@ class Results(Mapping[str, pd.DataFrame]):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        files = [*sorted(folder.glob("metrics/*.csv")), *folder.glob("findings.csv")]
-        self._files = {file.stem: file for file in files}
+        files = sorted(folder.glob("metrics/*.csv"))
+        if (folder / CURRENT_METRICS).exists():
+            current = read_json(folder / CURRENT_METRICS)
+            files = [file for file in files if file.stem in current]
+        self._files = {file.stem: file for file in (*files, *folder.glob("findings.csv"))}
 
     def __getitem__(self, name: str) -> pd.DataFrame:
+        if name not in self._files and (self.folder / f"metrics/{name}.csv").exists():
+            raise KeyError(
+                f"{name}.csv may be out of date, since the run's `metrics` no longer has `{name}`. "
+                "Add it, and run again."
+            )
         if name not in self._files:
             raise KeyError(str(unknown("table", name, self._files)))
         return read_table(self._files[name])

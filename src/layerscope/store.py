@@ -65,18 +65,22 @@ def _write(group: h5py.Group, activations: Activations) -> None:
     for pooling, layers in activations.pooled.items():
         pooled = group.create_group(pooling, track_order=True)
         for name, values in layers.items():
-            # A checksum needs chunks, and turns silent damage into an error.
-            chunks = min(len(values), max(1, 2**18 // values.shape[1])), values.shape[1]
-            pooled.create_dataset(name, data=values, chunks=chunks, fletcher32=True)
+            _add_array(pooled, name, values)
     if activations.moments:
         tokens = group.create_group("tokens", track_order=True)
         for layer, arrays in activations.moments.items():
             for name, values in arrays.items():
-                tokens[f"{layer}/{name}"] = values
+                _add_array(tokens, f"{layer}/{name}", values)
     if activations.controls:
         controls = group.create_group("controls", track_order=True)
         for name, control in activations.controls.items():
             _write(controls.create_group(name), control)
+
+
+def _add_array(group: h5py.Group, name: str, values: np.ndarray) -> None:
+    """With a checksum, which turns silent damage into an error, and which needs chunks."""
+    rows = min(len(values), max(1, 2**18 // values[0].size))
+    group.create_dataset(name, data=values, chunks=(rows, *values.shape[1:]), fletcher32=True)
 
 
 @dataclass(frozen=True)
@@ -178,10 +182,10 @@ def is_current(path: Path, fingerprint: str) -> bool:
     """Whether the file was made from the same inputs, and still reads back whole."""
     try:
         with open_snapshot(path) as snapshot:
-            return snapshot.fingerprint == fingerprint and all(
-                len(values)
-                for pooling in snapshot.poolings
-                for values in snapshot.view(pooling).layers.values()
+            parts = [snapshot.view(pooling).layers for pooling in snapshot.poolings]
+            arrays = (
+                values for part in (*parts, *snapshot.moments.values()) for values in part.values()
             )
+            return snapshot.fingerprint == fingerprint and all(map(len, arrays))
     except (InputError, OSError, KeyError, RuntimeError):
         return False

@@ -18,6 +18,11 @@ def at_last(table: pd.DataFrame) -> pd.DataFrame:
     return table if numbers.isna().all() else table[numbers == numbers.max()]
 
 
+def first_seed(table: pd.DataFrame) -> pd.DataFrame:
+    """For what does not correspond between seeds, such as heads and the axes of a projection."""
+    return table[table["seed"] == table["seed"].iloc[0]]
+
+
 def layers_of(table: pd.DataFrame) -> list[str]:
     names = table["layer" if "layer" in table else "layer_a"]
     return [name for name in names.unique() if name]

@@ -140,7 +140,8 @@ class Figures(Look):
 
     def look(self, figure: str) -> dict[str, Any]:
         shared = self.model_dump(include=set(Look.model_fields))
-        return shared | self.only.get(figure, Look()).model_dump(exclude_unset=True)
+        own = self.only.get(figure, Look())
+        return shared | own.model_dump(exclude_unset=True) | {"rc": self.rc | own.rc}
 
 
 class Study(Section):

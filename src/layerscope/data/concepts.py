@@ -83,11 +83,11 @@ def build_concepts(data: Data) -> Concepts:
     if isinstance(data.concepts, str) and (known := BUILT_IN.get(data.concepts)):
         return Concepts(known.words, known.cyclic, data.frames or known.frames)
     words = read_list(data.concepts)
-    if twice := [word for word in words if words.count(word) > 1]:
-        raise InputError(f"data.concepts: {twice[0]!r} stands twice in the list.")
     if not 4 <= len(words) <= MAX_CONCEPTS:
         raise InputError(
             f"data.concepts: expected 4 to {MAX_CONCEPTS} entries, one per line, and found "
             f"{len(words)}."
         )
+    if twice := [word for word in words if words.count(word) > 1]:
+        raise InputError(f"data.concepts: {twice[0]!r} stands twice in the list.")
     return Concepts(words, data.cyclic, data.frames or NEUTRAL_FRAMES)

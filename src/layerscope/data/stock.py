@@ -85,21 +85,20 @@ def dataset_corpus(data: Data) -> Corpus:
         raise unknown("column", name, features)
     convert: Any = as_shown if column in images else str
 
+    def load(part: Any, i: int) -> Any:
+        return convert(part[i][column])
+
     def items(name: str) -> list[Item]:
         part, names = parts[name], getattr(features.get(label), "names", None)
         labels = part[label][:] if label in features else [None] * len(part)
         if names:  # test splits mark withheld labels with -1
             labels = [names[i] if i is not None and i >= 0 else None for i in labels]
-        load = lambda i: convert(part[i][column])  # noqa: E731
-        blank = (
-            set()
-            if column in images
-            else {i for i, text in enumerate(part[column][:]) if not (text or "").strip()}
-        )
+        texts = () if column in images else part[column][:]
+        blank = {i for i, text in enumerate(texts) if not (text or "").strip()}
         if blank:
             print(f"{data.dataset}: left out {len(blank)} blank texts of `{name}`.")
         return [
-            Item(f"{name}/{i}", None if y is None else str(y), partial(load, i))
+            Item(f"{name}/{i}", None if y is None else str(y), partial(load, part, i))
             for i, y in enumerate(labels)
             if i not in blank
         ]

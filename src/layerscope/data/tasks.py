@@ -26,11 +26,12 @@ class Task:
     def context(self, examples: list[Example]) -> tuple[str, list[Span]]:
         """The examples as text, and where in it each input stands."""
         before, rest = self.template.split("{input}", 1)
-        text, spans = "", []
+        parts, spans, start = [], [], len(before)
         for given, label in examples:
-            spans.append((len(text + before), len(text + before + given)))
-            text += before + given + rest.replace("{label}", label) + self.separator
-        return text, spans
+            parts.append(before + given + rest.replace("{label}", label) + self.separator)
+            spans.append((start, start + len(given)))
+            start += len(parts[-1])
+        return "".join(parts), spans
 
     def question(self, given: str) -> str:
         """An example up to where its label would stand."""
@@ -54,8 +55,7 @@ def build_task(data: Data) -> Task:
     if data.order == "shuffled":
         random.Random(0).shuffle(examples)
     elif data.order == "by_label":
-        first_seen = list(dict.fromkeys(label for _, label in examples))
-        examples.sort(key=lambda example: first_seen.index(example[1]))
+        examples = [example for group in grouped(examples).values() for example in group]
     return Task(examples, queries, data.template, data.separator)
 
 
@@ -70,9 +70,8 @@ def _modular(data: Data) -> tuple[list[Example], list[Example]]:
             if x % data.modulus in data.residues
         ]
 
-    return examples(range(low, high + 1)), examples(
-        range(high + 1, high + 1 + data.held_out * data.modulus)
-    )
+    beyond = range(high + 1, high + 1 + data.held_out * data.modulus)
+    return examples(range(low, high + 1)), examples(beyond)
 
 
 def _from_file(data: Data) -> tuple[list[Example], list[Example]]:

@@ -66,16 +66,31 @@ def style(look: dict[str, Any]) -> Any:
     return mpl.rc_context(settings)
 
 
+class StyledFigure(Figure):
+    """Matplotlib reads colours, fonts and ticks only as it renders, so the look must come along."""
+
+    look: dict[str, Any]
+
+    def draw(self, renderer: Any) -> None:
+        with style(self.look):
+            super().draw(renderer)
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        with style(self.look):
+            super().savefig(*args, **options)
+
+
 def draw(
     function: str, table: pd.DataFrame, options: dict[str, Any], look: dict[str, Any], folder: Path
 ) -> Figure:
     module, name = function.split(".")
     with style(look):
-        canvas = Canvas(Figure(layout="constrained"), look["cmap"], folder)
+        figure = StyledFigure(layout="constrained")
+        figure.look, canvas = look, Canvas(figure, look["cmap"], folder)
         if table["value"].notna().any():
             getattr(import_module(f"layerscope.figures.{module}"), name)(canvas, table, **options)
         else:
             canvas.explain(canvas.panels(1)[0], table)
         if look["size"]:
-            canvas.figure.set_size_inches(look["size"])
-    return canvas.figure
+            figure.set_size_inches(look["size"])
+    return figure

@@ -20,7 +20,7 @@ from layerscope.figures.canvas import (
 from layerscope.layers import blocks, evenly
 from layerscope.series import Checkpoint
 from layerscope.store import open_snapshot
-from layerscope.summaries import at_last, layers_of, of
+from layerscope.summaries import at_last, first_seed, layers_of, of
 
 
 def _matrix(
@@ -104,7 +104,7 @@ def checkpoint_pairs(canvas: Canvas, table: pd.DataFrame) -> None:
 
 def token_grid(canvas: Canvas, table: pd.DataFrame) -> None:
     """Of the first seed, from the matrices that extraction stored."""
-    rows = table[table["seed"] == table["seed"].iloc[0]].dropna(subset="value")
+    rows = first_seed(table).dropna(subset="value")
     names, first = layers_of(rows), rows.iloc[0]
     layers = list(dict.fromkeys([names[0], *evenly(blocks(names), 3)]))
     numbers: list[Any] = rows["checkpoint"].dropna().unique().tolist() or [None]
@@ -124,9 +124,8 @@ def token_grid(canvas: Canvas, table: pd.DataFrame) -> None:
         ) as snapshot:
             for ax, layer in zip(axes[column :: len(numbers)], layers, strict=True):
                 matrix = snapshot.moments[layer][f"{first['center']}/covariance"]
-                limit = np.quantile(
-                    np.abs(matrix), 0.995
-                )  # one outsized token would blank the rest
+                # One outsized token would blank the rest.
+                limit = np.quantile(np.abs(matrix), 0.995)
                 image = ax.imshow(
                     matrix, cmap="vlag", vmin=-limit, vmax=limit, interpolation="nearest"
                 )
@@ -143,9 +142,7 @@ def token_grid(canvas: Canvas, table: pd.DataFrame) -> None:
 
 
 def heads(canvas: Canvas, table: pd.DataFrame) -> None:
-    last = at_last(
-        table[table["seed"] == table["seed"].iloc[0]]
-    )  # heads of two seeds do not correspond
+    last = at_last(first_seed(table))
     shown = {
         "head_entropy": "Entropy (0 to 1)",
         "head_distance": "Mean distance",
@@ -159,7 +156,7 @@ def heads(canvas: Canvas, table: pd.DataFrame) -> None:
 
 
 def rollout(canvas: Canvas, table: pd.DataFrame) -> None:
-    rows = of(at_last(table[table["seed"] == table["seed"].iloc[0]]), "rollout")
+    rows = of(at_last(first_seed(table)), "rollout")
     examples, stored = list(rows.groupby("example")), canvas.folder / "cache/probe.npy"
     on_images = rows["row"].notna().all() and stored.exists()
     axes = canvas.panels(

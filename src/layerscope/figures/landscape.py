@@ -5,7 +5,7 @@ import pandas as pd
 import seaborn as sns
 
 from layerscope.figures.canvas import Canvas, curve, moment, plain_log, time_axis
-from layerscope.summaries import at_last, of, over_seeds
+from layerscope.summaries import at_last, first_seed, of, over_seeds
 
 LABELS = {
     "hessian_eigenvalue": "Largest Hessian eigenvalues",
@@ -49,7 +49,7 @@ def density(canvas: Canvas, table: pd.DataFrame) -> None:
 
 
 def surface(canvas: Canvas, table: pd.DataFrame) -> None:
-    first = table[table["seed"] == table["seed"].iloc[0]]
+    first = first_seed(table)
     path, plane = of(first, "path_loss"), at_last(of(first, "slice_loss"))
     *along, across = canvas.panels(1 if path.empty else 2, size=(3.6, 2.9))
     for ax in along:

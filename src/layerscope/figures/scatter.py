@@ -11,18 +11,17 @@ from matplotlib.lines import Line2D
 
 from layerscope.figures.canvas import Canvas, clipped, moment, pooling_name, title
 from layerscope.layers import blocks, evenly
-from layerscope.summaries import at_last, layers_of, of, over_seeds
+from layerscope.summaries import at_last, first_seed, layers_of, of, over_seeds
 
 MOST_LABELS = 30
 
 
-def _first_seed(table: pd.DataFrame, statistic: str) -> pd.DataFrame:
-    """Projections of different seeds share no axes, so only one is drawn."""
-    return of(at_last(table[table["seed"] == table["seed"].iloc[0]]), statistic)
+def _last_of(table: pd.DataFrame, statistic: str) -> pd.DataFrame:
+    return of(at_last(first_seed(table)), statistic)
 
 
 def by_label(canvas: Canvas, table: pd.DataFrame, axis: str) -> None:
-    rows = _first_seed(table, table["statistic"].iloc[0])
+    rows = _last_of(table, table["statistic"].iloc[0])
     labels = sorted(rows.dropna(subset="value")["label"].unique())
     palette = (
         sns.color_palette()
@@ -99,8 +98,8 @@ def _annotate(ax: Axes, x: np.ndarray, y: np.ndarray, texts: list[str]) -> None:
 
 
 def concept_map(canvas: Canvas, table: pd.DataFrame) -> None:
-    rows = _first_seed(table, "position")
-    scores = _first_seed(table, "p_value").set_index("layer")
+    rows = _last_of(table, "position")
+    scores = _last_of(table, "p_value").set_index("layer")
     names = layers_of(rows)
     layers = names if len(names) <= 4 else evenly(blocks(names), 3)
     for ax, layer in zip(canvas.panels(len(layers), 3, (3.3, 3.1)), layers, strict=True):
@@ -118,7 +117,7 @@ def concept_map(canvas: Canvas, table: pd.DataFrame) -> None:
 
 
 def trajectories(canvas: Canvas, table: pd.DataFrame) -> None:
-    rows = _first_seed(table, "trajectory")
+    rows = _last_of(table, "trajectory")
     [ax] = canvas.panels(1, size=(4.4, 3.4))
     if rows.empty:
         return canvas.explain(ax, table.assign(note="no two layers have the same tokens and width"))

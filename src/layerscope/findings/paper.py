@@ -101,11 +101,13 @@ def follows_curvature(e: Evidence) -> Effect:
         "checkpoints of `optimization`",
     )
     rank = rank[rank["checkpoint"].isin(top["checkpoint"])]
-    steps = [
+    in_top, in_rank = (
         np.abs(np.diff(np.log(e.draws(rows).clip(1e-3 * rows["value"].max())), axis=1))
         for rows in (top, rank)
-    ]
-    return Effect(correlation(*steps), f"over {len(top) - 1} intervals", beyond_luck(len(top) - 1))  # type: ignore[arg-type]
+    )
+    return Effect(
+        correlation(in_top, in_rank), f"over {len(top) - 1} intervals", beyond_luck(len(top) - 1)
+    )
 
 
 def _paper(section: str) -> str:

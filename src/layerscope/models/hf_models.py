@@ -96,9 +96,8 @@ def _empty(config: Any, spec: Model, classifier: bool) -> Any:
 
 def reader(spec: Model, model: Any) -> Reader:
     tokenizer = _fetch(transformers.AutoTokenizer, spec)
-    if len(tokenizer) <= len(
-        tokenizer.all_special_tokens
-    ):  # built empty when its files are missing
+    # Without its files, a tokenizer is built empty.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise InputError(f"{spec.hf} has no tokenizer. Save one there with `save_pretrained`.")
     tokenizer.truncation_side = "right"
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)

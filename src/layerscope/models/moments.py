@@ -5,6 +5,7 @@ float32 and are summed in float64, and the means are put back in float64 at the 
 """
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -62,7 +63,7 @@ class TokenMoments:
         self.pilot = first[:9].float().median(0).values
         self.per_group, self.seen = math.ceil(samples / GROUPS), 0
         groups = math.ceil(samples / self.per_group)
-        zeros = lambda *shape: first.new_zeros(shape, dtype=torch.float64)  # noqa: E731
+        zeros = partial(torch.zeros, dtype=torch.float64, device=first.device)
         self.counts, self.sums = zeros(groups, 1, 1), zeros(groups, size, width)
         self.features = zeros(width, width)
         self.products = zeros(groups, size, size)

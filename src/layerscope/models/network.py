@@ -83,13 +83,9 @@ def run(module: Any, batch: Batch) -> Any:
 
 def first_tensor(value: Any) -> Any:
     """The hidden state in what a module takes or returns: a tensor, tuple or ModelOutput."""
-    values = (
-        value.values()
-        if isinstance(value, dict)
-        else value
-        if isinstance(value, tuple | list)
-        else [value]
-    )
+    if isinstance(value, dict):
+        value = list(value.values())
+    values = value if isinstance(value, tuple | list) else [value]
     return next((item for item in values if isinstance(item, torch.Tensor)), None)
 
 

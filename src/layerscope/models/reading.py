@@ -24,9 +24,7 @@ class Reading:
         batch_size: int | None = None,
     ) -> "Reading":
         first = next(batches(samples, next(module.parameters()), size=1))
-        if isinstance(
-            first.inputs, dict
-        ):  # a few tokens show the layers as well as the longest text
+        if isinstance(first.inputs, dict):  # a few tokens show the layers as well as many
             first = Batch({name: value[:, :8] for name, value in first.inputs.items()}, first.index)
         return cls(inspect(module, first, layers, samples.facts.get("class_token")), batch_size)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from layerscope.data.samples import Samples
 from layerscope.errors import InputError
-from layerscope.models.network import Layer, Network
+from layerscope.models.network import Layer, Network, tap
 from layerscope.models.reading import Reading
 
 
@@ -59,16 +60,17 @@ def watching_attention(
     """Call `visit` with each block's weights: batch x heads x queries x keys."""
     inside: list[Layer] = []
 
+    def enter(block: Layer, _: Any) -> None:
+        inside.append(block)
+
     def receive(weights: torch.Tensor) -> None:
         if inside:
             visit(inside[-1], weights)
 
     with ExitStack() as stack:
         for block in network.blocks:
-            stack.enter_context(
-                block.module.register_forward_pre_hook(lambda *_, b=block: inside.append(b))
-            )  # type: ignore[misc]
-            stack.enter_context(block.module.register_forward_hook(lambda *_: inside.clear()))
+            stack.enter_context(tap(block.module, True, partial(enter, block)))
+            stack.enter_context(tap(block.module, False, lambda _: inside.clear()))
         stack.enter_context(_Intercept(receive))
         yield
 

@@ -14,7 +14,8 @@ from layerscope.numerics.intervals import Z95
 from layerscope.numerics.parallel import side_by_side
 
 STRIP_ROWS = 128
-STRIP_BYTES = 2**28
+STRIP_BYTES = 2**27
+MOMENT_COLUMNS = 2048
 CHUNK_ROWS = 4096
 
 
@@ -93,14 +94,15 @@ def products_with_margin(
         own = slice(None), list(range(len(rows))), rows.tolist()
         sums.append(row_products(strip, strip))
         diagonals.append(host(double(strip[own])).T)
-        if higher is None:  # one strip holds pairs enough for these means
-            pairs = double(strip)
-            pairs[own] = 0
-            squares = pairs * pairs
+        if higher is None:  # a part of one strip holds pairs enough for these means
+            strip[own] = 0
+            pairs = double(strip[:, :, :: -(-count // MOMENT_COLUMNS)])
+            squares, weight = pairs * pairs, count / pairs.shape[2]
             higher = [
-                row_products(*ab).mean(axis=0)
+                weight * row_products(*ab).mean(axis=0)
                 for ab in ((squares, squares), (squares * pairs, pairs))
             ]
+        del strip  # before the next is made beside it
     assert higher is not None
     by_row, diagonal = np.concatenate(sums), np.concatenate(diagonals)
     products = by_row.sum(axis=0) if products is None else products

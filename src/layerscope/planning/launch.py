@@ -1,7 +1,9 @@
 """What the Snakefile does before Snakemake builds its graph."""
 
+import logging
 import os
 import shlex
+import shutil
 import sys
 import time
 import uuid
@@ -11,8 +13,8 @@ from typing import Any
 from layerscope import locking
 from layerscope.config.loading import load_study
 from layerscope.errors import InputError
-from layerscope.files import manifest_holds, read_json, write_json
-from layerscope.jobs import failures
+from layerscope.files import CURRENT_METRICS, manifest_holds, read_json, write_json
+from layerscope.jobs import DISK_FULL, NO_ROOM, failures
 from layerscope.planning.run import RESULTS, RunPlan, training_code
 from layerscope.planning.study import StudyPlan
 
@@ -42,10 +44,13 @@ def launch(
         plan.check_inputs()
         for run in plan.runs.values() if alone else ():
             recheck_if_in_doubt(run)
+            if not dry_run:
+                write_json(run.folder / CURRENT_METRICS, run.metrics)
     except OSError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {DISK_FULL if error.errno in NO_ROOM else error}")
     except InputError as error:
         sys.exit(f"Error: {error}")
+    hide_exit_status()
     for run in plan.runs.values():
         for notice in notices(run):
             print(f"{run.name}: {notice}", file=sys.stderr)
@@ -86,6 +91,21 @@ def notices(run: RunPlan) -> list[str]:
     return found
 
 
+def hide_exit_status() -> None:
+    """A job that fails names its cause. Snakemake would add a traceback of its own to that."""
+    logging.getLogger("snakemake.logging").addFilter(
+        lambda record: "returned non-zero exit status 1." not in str(record.msg)
+    )
+
+
 def report_failures() -> None:
-    for cause in failures(LOGS, STARTED):
+    # On a disk without room, the logs cannot say so.
+    full = shutil.disk_usage(".").free < 2**20
+    for cause in [f"this folder: {DISK_FULL}"] if full else failures(LOGS, STARTED):
         print(f"Error in {cause}", file=sys.stderr)
+
+
+def report_success() -> None:
+    page = RESULTS / "report.html"
+    if page.exists() and page.stat().st_mtime >= STARTED:
+        print(f"Done. Open {page.resolve()}", file=sys.stderr)

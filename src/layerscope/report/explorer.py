@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from layerscope.layers import evenly
-from layerscope.summaries import layers_of, of
+from layerscope.summaries import first_seed, layers_of, of
 
 MOST_NUMBERS = 400_000
 """Per plot. A longer series is thinned evenly, so that the file stays small."""
@@ -58,7 +58,7 @@ def heatmaps(name: str, table: pd.DataFrame) -> list[dict[str, Any]]:
 
 def projections(name: str, table: pd.DataFrame) -> list[dict[str, Any]]:
     """Of the first seed."""
-    first, plots = table[table["seed"] == table["seed"].iloc[0]], []
+    first, plots = first_seed(table), []
     if "sample_id" not in first:
         return []
     for (pooling, layer), rows in first[first["sample_id"] != ""].groupby(

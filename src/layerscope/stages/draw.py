@@ -17,5 +17,5 @@ def draw(
 ) -> None:
     others = {path.stem: read_table(path) for path in tables[1:]}
     figure = drawing.draw(function, read_table(tables[0]), options | others, look, image.parents[1])
-    with atomic(image) as scratch, drawing.style(look):
+    with atomic(image) as scratch:
         figure.savefig(scratch, format=image.suffix[1:])

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from layerscope.config.base import MAX_SAMPLES
 from layerscope.data import arrays
 from layerscope.disk import readable, require_space
 from layerscope.errors import InputError, unknown
@@ -96,6 +97,8 @@ def _checked(found: Activations, layers: list[str] | None, source: Path) -> Acti
             raise InputError(
                 f"{source}: samples differ in count, with {count} in {first} and {other} in {name}."
             )
+    if count > MAX_SAMPLES:
+        raise InputError(f"{source} has {count:,} samples. The limit is {MAX_SAMPLES:,}.")
     moments = {name: values for name, values in found.moments.items() if name in counts}
     return Activations(pooled, found.ids or [str(i) for i in range(count)], found.labels, moments)
 

@@ -1,10 +1,11 @@
 """Reduce a run's stored activations to one metric's table."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from layerscope.allowance import room_for_layers
 from layerscope.errors import InputError
 from layerscope.files import digest, manifest_files
 from layerscope.layers import evenly
-from layerscope.measuring import Row
+from layerscope.measuring import Row, View
 from layerscope.memo import Memo
 from layerscope.store import Snapshot, open_snapshot, require_same_samples
 from layerscope.tables import tidy, write_table
@@ -37,44 +38,40 @@ def measure(
     memory_mb: int | None = None,
 ) -> None:
     metric, memo, rows = import_module(module), Memo(table), []
-    options = {
-        "place": _placer(device),
-        "intervals": intervals,
-        "memory": room_for_layers(memory_mb),
-    }
-
-    def of_one(snapshot: Snapshot) -> Iterator[Row]:
-        for pooling in snapshot.poolings if hasattr(metric, "measure") else ():
-            yield from (
-                {"pooling": pooling} | each
-                for each in metric.measure(snapshot.view(pooling, **options), **settings)
-            )
-        if hasattr(metric, "measure_tokens"):
-            yield from (
-                {"pooling": "tokens"} | each
-                for each in metric.measure_tokens(snapshot.moments, **settings)
-            )
-
-    def of_all(series: list[Snapshot]) -> Iterator[Row]:
-        for pooling in series[0].poolings:
-            views = {each.keys["checkpoint"]: each.view(pooling, **options) for each in series}
-            yield from (
-                {"pooling": pooling} | each for each in metric.measure_series(views, **settings)
-            )
-
     whole, groups = hasattr(metric, "measure_series"), defaultdict(list)
     for file in _chosen(manifests, numbers, table.stem if "labels" in checks else None):
         groups[file.parent.name if whole else f"{file.parent.name}/{file.stem}"].append(file)
-    for name, files in tqdm(groups.items(), desc=table.stem, delay=10, mininterval=2):
+    bar = tqdm(total=len(groups), desc=table.stem, delay=10, mininterval=2, miniters=0)
+    placed, read, memory = _placer(device), count(1), room_for_layers(memory_mb)
+
+    def place(layer: np.ndarray) -> Any:
+        bar.set_postfix_str(f"{next(read)} layers read", refresh=False)
+        bar.update(0)  # one large checkpoint can take minutes
+        return placed(layer)
+
+    def view(snapshot: Snapshot, pooling: str) -> View:
+        return snapshot.view(pooling, place, intervals=intervals, memory=memory)
+
+    def by_pooling(group: list[Snapshot]) -> Iterator[tuple[str, Iterable[Row]]]:
+        for pooling in group[0].poolings:
+            if whole:
+                views = {each.keys["checkpoint"]: view(each, pooling) for each in group}
+                yield pooling, metric.measure_series(views, **settings)
+            elif hasattr(metric, "measure"):
+                yield pooling, metric.measure(view(group[0], pooling), **settings)
+        if hasattr(metric, "measure_tokens"):
+            yield "tokens", metric.measure_tokens(group[0].moments, **settings)
+
+    def compute(group: list[Snapshot]) -> list[Row]:
+        return [{"pooling": name} | each for name, found in by_pooling(group) for each in found]
+
+    for name, files in groups.items():
         with ExitStack() as stack:
-            group = [
-                stack.enter_context(open_snapshot(file)) for file in evenly(files, LONGEST_SERIES)
-            ]
-            key = digest(
-                code, settings, intervals, [(each.fingerprint, each.keys) for each in group]
-            )
-            compute = partial(of_all, group) if whole else partial(of_one, group[0])
-            rows += [group[0].keys | each for each in memo.rows(name, key, compute)]
+            group = [stack.enter_context(open_snapshot(f)) for f in evenly(files, LONGEST_SERIES)]
+            key = digest(code, settings, intervals, [(s.fingerprint, s.keys) for s in group])
+            rows += [group[0].keys | each for each in memo.rows(name, key, partial(compute, group))]
+        bar.update()
+    bar.close()
     if not rows:
         raise InputError(
             f"the metric `{table.stem}` does not apply: these activations hold no token positions."

@@ -15,6 +15,9 @@ from layerscope.models.reading import Reading
 from layerscope.models.watching_attention import require_attention
 from layerscope.stages.probe import Probe, write_probe
 
+USUAL_CROP = 0.875
+"""Training images are stored whole, and so are larger than the model's input."""
+
 
 def prepare(
     probe: Probe,
@@ -50,7 +53,8 @@ def prepare(
     size = files * each
     if probe.first is None:  # trained here
         weights = sum(tensor.nbytes for tensor in module.state_dict().values())
-        size += (files + 4) * weights + 1.31 * samples.facts["total"] * _image_bytes(samples)
+        decoded = samples.facts["total"] * _image_bytes(samples) / USUAL_CROP**2
+        size += (files + 4) * weights + decoded  # the optimiser's state is twice the weights, twice
     print(
         f"{folder.name}: {files} checkpoint(s) x {len(samples)} samples x {len(network.layers)} "
         f"layers will take about {readable(size)}."

@@ -29,7 +29,7 @@ def learning_rate(recipe: Train, epoch: int) -> float:
 
 def precision(recipe: Train, device: torch.device) -> torch.dtype:
     if recipe.precision != "auto":
-        return getattr(torch, recipe.precision)  # type: ignore[no-any-return]
+        return getattr(torch, recipe.precision)
     if device.type == "cpu":
         return torch.float32
     return (

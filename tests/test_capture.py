@@ -1,0 +1,158 @@
+"""`capture` and `Recorder` against plain hooks, on small random models of many kinds."""
+
+import pytest
+import timm
+import torch
+import transformers
+from hooks import block_values, close, hooked
+from support import (
+    draw_all,
+    run_stages,
+    small_llama,
+    stored,
+    tiny_vit,
+)
+from torch import nn
+
+import layerscope as ls
+from layerscope.errors import InputError
+
+IMAGES = torch.randn(6, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    "args, prefix",
+    [
+        ({"name": "deit_tiny_distilled_patch16_224"}, 2),
+        ({"reg_tokens": 4}, 5),
+        ({"class_token": False, "global_pool": "avg"}, 0),
+        ({"dynamic_img_size": True}, 1),
+    ],
+)
+def test_prefix_tokens_are_never_in_the_mean(args, prefix):
+    model = tiny_vit(**args)
+    patches, *outputs = hooked(model, [model.patch_embed, *model.blocks], IMAGES)
+    mean, default = (ls.capture(model, IMAGES.split(4), pooling) for pooling in ("mean", None))
+    close(mean["patch_embed"], patches.reshape(6, 16, -1).mean(1))
+    for found, first, y in zip(block_values(mean), block_values(default), outputs, strict=True):
+        close(found, y[:, prefix:].mean(1))
+        close(first, y[:, 0] if prefix else found)
+    if not prefix:
+        with pytest.raises(InputError, match="no class token"):
+            ls.capture(model, [IMAGES], "cls")
+
+
+def test_hugging_face_register_tokens():
+    config = transformers.Dinov2WithRegistersConfig(
+        hidden_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=16, patch_size=4
+    )
+    model = transformers.Dinov2WithRegistersModel(config).eval()
+    close(
+        ls.capture(model, [{"pixel_values": IMAGES}], "mean")["block_02"],
+        hooked(model, model.encoder.layer, IMAGES)[1][:, 5:].mean(1),
+    )
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.linear(x), None
+
+
+class InPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Pair(), Pair()])
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)[0].relu_()
+        return x
+
+
+def test_tuples_and_later_changes_in_place():
+    model, x = InPlace(), torch.randn(20, 4)
+    found = ls.capture(model, iter(x.split(3)))["block_01"]
+    assert found.min() < 0
+    close(found, model.blocks[0].linear(x).detach())
+
+
+def test_layers_pick_blocks_and_submodules():
+    model = tiny_vit()
+    found = ls.capture(model, [(IMAGES, torch.zeros(6))], layers=["3", "blocks.0.mlp.fc1"])
+    assert list(found) == ["blocks.0.mlp.fc1", "block_03"]
+    close(found["blocks.0.mlp.fc1"], hooked(model, [model.blocks[0].mlp.fc1], IMAGES)[0][:, 0])
+    with pytest.raises(InputError, match="Did you mean 'block_02'"):
+        ls.capture(model, [IMAGES], layers=["blok_02"])
+
+
+def test_left_padding_in_a_users_batches():
+    model = small_llama()
+    ids = torch.tensor([[0, 0, 5, 6, 7], [1, 2, 3, 4, 9]])
+    model.lm_head.register_forward_hook(lambda *_: pytest.fail("logits were computed"))
+    for pooling in ("mean", "last"):
+        padded = ls.capture(
+            model, [{"input_ids": ids, "attention_mask": (ids > 0).long()}], pooling
+        )
+        close(padded["block_02"], ls.capture(model, [ids[:1, 2:], ids[1:]], pooling)["block_02"])
+
+
+def test_recorder_leaves_training_as_it_was(here):
+    def train(record):
+        model = tiny_vit(drop_rate=0.3).train()
+        model.blocks[0].eval()
+        data = torch.utils.data.TensorDataset(torch.randn(30, 3, 16, 16), torch.arange(30) % 3)
+        loader = torch.utils.data.DataLoader(data, 8, shuffle=True)
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+        recorder = ls.Recorder(model, loader, "acts") if record else None
+        for epoch in range(3):
+            for images, labels in loader:
+                nn.functional.cross_entropy(model(images), labels).backward()
+                if record:
+                    recorder.record(epoch=epoch)
+                optimiser.step()
+                optimiser.zero_grad()
+        assert [block.training for block in model.blocks] == [False, True, True]
+        return model.state_dict()
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+    plan = run_stages({"activations": "acts/*.h5", "metrics": ["cka", "token_covariance", "probe"]})
+    assert list(draw_all(plan)["cka"]["checkpoint"].unique()) == [0, 1, 2]
+    assert sorted(stored(plan, "epoch_002")["label"]) == sorted("012" * 10)
+
+
+def test_every_block_of_an_efficientnet_is_found():
+    model = timm.create_model("efficientnet_b0")
+    assert len(block_values(ls.capture(model, [torch.randn(2, 3, 32, 32)]))) == sum(
+        map(len, model.blocks)
+    )
+
+
+def test_clips_text_tower_is_causal_and_random_masking_is_refused():
+    small = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    clip = transformers.CLIPModel(
+        transformers.CLIPConfig(
+            text_config=small, vision_config=small | {"image_size": 16, "patch_size": 4}
+        )
+    )
+    close(
+        ls.capture(clip, [{"pixel_values": IMAGES}])["block_02"],
+        hooked(clip.vision_model, clip.vision_model.encoder.layers, IMAGES)[1][:, 0],
+    )
+    with pytest.raises(InputError, match="Use `mean` or `last`"):
+        ls.capture(clip, [{"input_ids": torch.tensor([[1, 2, 3]])}], "cls")
+    with pytest.raises(InputError, match="at random"):
+        ls.capture(
+            transformers.ViTMAEModel(
+                transformers.ViTMAEConfig(**small, image_size=16, patch_size=4)
+            ),
+            [IMAGES],
+        )
