@@ -4,12 +4,14 @@ import os
 import re
 import subprocess
 import sys
+import time
 from collections import Counter
 from functools import cache
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import yaml
 from PIL import Image
 
@@ -207,6 +209,20 @@ def snakemake(folder, *arguments, root=ROOT, ok=True, env=None):
     )
     assert (done.returncode == 0) == ok, done.stdout[-6000:]
     return done.stdout
+
+
+def same_tables(first, second):
+    tables = [layerscope.load(folder / "results/vit") for folder in (first, second)]
+    assert list(tables[0]) == list(tables[1])
+    for name in tables[0]:
+        pd.testing.assert_frame_equal(tables[0][name], tables[1][name], check_exact=True, obj=name)
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def jobs(output):

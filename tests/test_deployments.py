@@ -1,11 +1,9 @@
-"""The slow checks, each with its own make target: conda, installs, Slurm and kills."""
+"""The slow checks, each with its own make target: conda, installs and Slurm."""
 
 import getpass
 import os
-import random
 import re
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -13,11 +11,17 @@ import sysconfig
 import time
 from pathlib import Path
 
-import pandas as pd
 import pytest
-from support import ROOT, TINY, command, image_folder, snakemake, write_config
-
-import layerscope as ls
+from support import (
+    ROOT,
+    TINY,
+    command,
+    image_folder,
+    same_tables,
+    snakemake,
+    wait_for,
+    write_config,
+)
 
 SMALL = {
     "model": TINY,
@@ -39,13 +43,6 @@ def run(*arguments, **options):
     )
     assert done.returncode == 0, done.stdout[-6000:]
     return done.stdout
-
-
-def same_tables(first, second):
-    tables = [ls.load(folder / "results/vit") for folder in (first, second)]
-    assert list(tables[0]) == list(tables[1])
-    for name in tables[0]:
-        pd.testing.assert_frame_equal(tables[0][name], tables[1][name], check_exact=True, obj=name)
 
 
 def study(folder, **changes):
@@ -164,13 +161,6 @@ def slurm(tmp_path_factory):
         GRES_CONF.unlink(missing_ok=True)
 
 
-def wait_for(condition, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 @pytest.mark.slurm
 def test_a_study_through_slurm_with_a_cancelled_training_job(tmp_path, slurm):
     local, cluster = (
@@ -222,32 +212,3 @@ def test_a_study_through_slurm_with_a_cancelled_training_job(tmp_path, slurm):
         ("CANCELLED", "1-00:00:00", "32000M", "1"),
         ("COMPLETED", "1-00:00:00", "62.50G", "1"),
     ]
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    folder = study(tmp_path_factory.mktemp("unbroken"), metrics=["cka", "attention"])
-    start = time.monotonic()
-    snakemake(folder)
-    return folder, time.monotonic() - start
-
-
-@pytest.mark.kills
-@pytest.mark.parametrize("moment", range(20))
-def test_killed_at_a_random_moment(tmp_path, unbroken, moment):
-    """One moment from each twentieth of the run, so that every stage is hit."""
-    study(tmp_path, metrics=["cka", "attention"])
-    launcher = subprocess.Popen(
-        command(), cwd=tmp_path, stderr=subprocess.DEVNULL, start_new_session=True
-    )
-    time.sleep(unbroken[1] * 0.95 * (moment + random.Random(moment).random()) / 20)
-    os.killpg(launcher.pid, signal.SIGKILL)
-    launcher.wait()
-    finished = {
-        path: path.stat().st_mtime_ns
-        for path in tmp_path.glob("results/vit/checkpoints/*/*/*.safetensors")
-    }
-    snakemake(tmp_path)
-    same_tables(unbroken[0], tmp_path)
-    assert finished == {path: path.stat().st_mtime_ns for path in finished}
-    assert (tmp_path / "results/report.html").exists()
