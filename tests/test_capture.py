@@ -156,3 +156,52 @@ def test_clips_text_tower_is_causal_and_random_masking_is_refused():
             ),
             [IMAGES],
         )
+
+
+@pytest.mark.parametrize(
+    "name, size, first, last",
+    [
+        ("tiny_vit_5m_224", (224, 224), 64, 320),  # channels last from the second stage on
+        ("pvt_v2_b0", (64, 96), 32, 256),
+        ("mvitv2_tiny", (224, 224), 96, 768),
+        ("regnety_002", (64, 64), 32, 368),
+    ],
+)
+def test_an_image_axis_is_never_taken_for_the_features(name, size, first, last):
+    found = ls.capture(timm.create_model(name), [torch.randn(1, 3, *size)])
+    assert (found["patch_embed"].shape[1], block_values(found)[-1].shape[1]) == (first, last)
+
+
+def test_a_grid_has_no_prefix_tokens():
+    model, images = timm.create_model("mobilevit_xxs").eval(), torch.randn(2, 3, 64, 64)
+    [output] = hooked(model, [model.stages[0][0]], images)
+    close(ls.capture(model, [images])["block_01"], output.mean((2, 3)))
+
+
+def test_a_class_token_is_followed_through_stages():
+    model, images = timm.create_model("pit_ti_224").eval(), torch.randn(1, 3, 224, 224)
+    [output] = hooked(model, [model.transformers[-1].blocks[-1]], images)
+    close(ls.capture(model, [images], "cls")["block_12"], output[:, 0])
+    close(ls.capture(model, [images], "mean")["block_12"], output[:, 1:].mean(1))
+
+
+def test_dinov3():
+    config = transformers.DINOv3ViTConfig(
+        hidden_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        patch_size=4,
+        num_register_tokens=2,
+    )
+    model = transformers.DINOv3ViTModel(config).eval()
+    found = ls.capture(model, [{"pixel_values": IMAGES}], "mean")
+    close(found["final_norm"], model(IMAGES).last_hidden_state[:, 3:].mean(1).detach())
+
+
+def test_a_model_that_was_compiled_in_place():
+    model = tiny_vit(depth=1)
+    expected = ls.capture(model, [IMAGES])["block_01"]
+    model.compile(backend="eager")
+    with torch.no_grad():
+        model(IMAGES)
+    close(ls.capture(model, [IMAGES])["block_01"], expected)

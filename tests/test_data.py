@@ -15,6 +15,8 @@ from support import GPT2, TINY, digits, image_folder, run_stages, stored, tiny_l
 import layerscope as ls
 from layerscope.config.sections import Data
 from layerscope.data import images
+from layerscope.data.folders import splits
+from layerscope.data.images import read_image
 from layerscope.data.sources import open_corpus
 from layerscope.data.text_files import read_column, read_list
 from layerscope.errors import InputError
@@ -263,3 +265,19 @@ def test_labels_stay_text_in_tables_and_figures(here):
     figure = results.plot("pca")
     figure.savefig("pca.svg")
     assert sorted(text.get_text() for text in figure.legends[0].texts) == sorted(labels)
+
+
+def test_split_folders_with_longer_names():
+    names = [f"seg_{part}/{label}/1.jpg" for part in ("train", "test") for label in ("sea", "hill")]
+    assert [sorted(part.values()) for part in splits(Path(), names)] == [["hill", "sea"]] * 2
+    classes, none = splits(Path(), ["bullet_train/1.jpg", "test_tube/1.jpg"])
+    assert list(classes.values()) == ["bullet_train", "test_tube"] and not none
+    with pytest.raises(InputError, match="has none of the classes in train, but 'images'"):
+        splits(Path(), ["train/cat/images/1.jpg", "val/images/1.jpg"])
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.int32])
+def test_images_with_no_fixed_white_are_refused(here, kind):
+    Image.fromarray(np.ones((4, 4), kind)).save("scan.tif")
+    with pytest.raises(InputError, match=r"scan\.tif .* 32 bits"):
+        read_image(Path("scan.tif"))

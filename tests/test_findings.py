@@ -250,3 +250,10 @@ def test_a_bias_that_independent_tokens_share_is_not_coupling(shared, verdict):
     )
     assert rows["value"].iloc[0] > 0.9
     assert verdicts({"token_covariance": rows}).loc["tokens_stay_coupled", "verdict"] == verdict
+
+
+def test_a_gap_in_the_layers_is_no_dip():
+    rows = similarity("cka", lambda e, a, b: 1 - 0.1 * abs(a - b))["cka"]
+    kept = ~rows[["layer_a", "layer_b"]].isin(["block_05", "block_06"]).any(axis=1)
+    found = findings({"cka": rows[kept]}).set_index("claim").loc[["cka_dips", "dip_at_blocks_4_5"]]
+    assert set(found["verdict"]) == {"inconclusive"} and "skips blocks" in found["detail"].iloc[0]

@@ -19,6 +19,12 @@ def blocks(layers: Iterable[str]) -> list[str]:
     return [name for name in names if re.fullmatch(r"block_\d+", name)] or names
 
 
+def follows(later: str, earlier: str) -> bool:
+    """False only for numbered blocks that have another between them."""
+    first, second = (re.fullmatch(r"block_(\d+)", name) for name in (earlier, later))
+    return not (first and second) or int(second[1]) == int(first[1]) + 1
+
+
 def evenly(items: Sequence[T], count: int) -> list[T]:
     """Up to `count` items, evenly spaced from the first to the last."""
     picks = {i * (len(items) - 1) // max(count - 1, 1) for i in range(count)}

@@ -1,8 +1,9 @@
 """Taking activations from your own model, in your own program."""
 
 import random
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from operator import length_hint
 from pathlib import Path
@@ -164,8 +165,14 @@ def _undisturbed(model: torch.nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
     gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    # A graph that is already compiled would run without our hooks.
+    eager = (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else nullcontext()
+    )
     try:
-        with torch.random.fork_rng(devices=list(gpus)):
+        with torch.random.fork_rng(devices=list(gpus)), eager:
             model.eval()
             yield
     finally:

@@ -1,6 +1,7 @@
 """Which images a folder holds, and the split and class that each one's place implies."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,17 +52,32 @@ def list_images(root: Path) -> Listing:
 
 def splits(root: Path, names: list[str]) -> tuple[dict[str, str | None], dict[str, str | None]]:
     """The class of each training image and of each validation image. Either may be empty."""
-    tops = {name.split("/")[0].lower(): name.split("/")[0] for name in names if "/" in name}
-    train, validation = (
-        next((tops[n] for n in known if n in tops), None) for known in (TRAIN, VALIDATION)
-    )
+    tops = _top_folders(names)
+    found = [next((tops[n] for n in known if n in tops), None) for known in (TRAIN, VALIDATION)]
     # A lone folder called `train` or `test` among others is a class, as in a set of vehicles.
-    if not (train and validation) and not (tops and tops.keys() <= {*TRAIN, *VALIDATION}):
+    if not all(found) and not (tops and tops.keys() <= {*TRAIN, *VALIDATION}):
         return _classes(root, names, ""), {}
-    return (
-        _classes(root, names, f"{train}/") if train else {},
-        _classes(root, names, f"{validation}/") if validation else {},
-    )
+    train, validation = (_classes(root, names, f"{top}/") if top else {} for top in found)
+    first, second = ({label for label in split.values() if label} for split in (train, validation))
+    if first and second and not first & second:
+        raise InputError(
+            f"{root / str(found[1])} has none of the classes in {found[0]}, but {min(second)!r}. "
+            "Sort its images into class folders of the same names, or name one of the two folders."
+        )
+    return train, validation
+
+
+def _top_folders(names: list[str]) -> dict[str, str]:
+    """By what each means: `seg_train` is a split if it holds folders, and `test_tube` a class."""
+    tops = {}
+    for top, nested in {
+        name.split("/")[0]: name.count("/") > 1 for name in names if "/" in name
+    }.items():
+        words = [word for word in re.findall("[a-z]+", top.lower()) if word in TRAIN + VALIDATION]
+        tops[top.lower()] = top
+        if nested and words and top.lower() != words[0]:
+            tops.setdefault(words[0], tops.pop(top.lower()))
+    return tops
 
 
 def _classes(root: Path, names: list[str], prefix: str) -> dict[str, str | None]:

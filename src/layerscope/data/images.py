@@ -39,6 +39,8 @@ def read_image(path: Path) -> Image.Image:
 
 def as_shown(image: Image.Image) -> Image.Image:
     """Upright, eight bits deep, RGB, and over white where it is transparent."""
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        raise InputError("it has 32 bits a pixel, which says nothing of where white lies")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits to white
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))

@@ -18,6 +18,7 @@ from layerscope.findings.verdicts import (
     enough,
     verdict,
 )
+from layerscope.layers import follows
 from layerscope.numerics.intervals import Z95, proportion
 from layerscope.summaries import adjacent
 
@@ -35,7 +36,10 @@ class Dip(NamedTuple):
 
 
 def neighbours(e: Evidence, table: str) -> pd.DataFrame:
-    return enough(adjacent(e.through_depth(table, table)), 3, "pairs of adjacent blocks")
+    rows = enough(adjacent(e.through_depth(table, table)), 3, "pairs of adjacent blocks")
+    if not all(map(follows, rows["layer_b"], rows["layer_a"])):
+        raise Undefined("`layers` skips blocks, and a gap would pass for a dip")
+    return rows
 
 
 def deepest_dip(e: Evidence, table: str = "cka") -> Dip:

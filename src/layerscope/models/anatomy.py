@@ -1,6 +1,7 @@
 """Finding a model's blocks and embeddings from its library's interfaces and its own structure."""
 
 from collections.abc import Iterator
+from inspect import signature
 from typing import Any
 
 from torch import nn
@@ -42,20 +43,23 @@ def backbone(model: Any, text: bool) -> Any:
         return model
     if getattr(model.config, "is_encoder_decoder", False):
         return model.get_encoder()
-    return getattr(model.base_model, "text_model" if text else "vision_model", model.base_model)
+    return getattr(headless(model), "text_model" if text else "vision_model", headless(model))
+
+
+def headless(model: Any) -> Any:
+    """A Hugging Face model without its head. DINOv3's `base_model` lacks the embeddings too."""
+    whole = model.main_input_name in signature(model.base_model.forward).parameters
+    return model.base_model if whole else model
 
 
 def find_blocks(body: Any) -> list[nn.Module]:
     """timm lists its stages. In any other model they are the stacks of modules of one class."""
-    info = getattr(body, "feature_info", None)
+    info, modules = getattr(body, "feature_info", ()), dict(body.named_modules())
+    listed = [entry["module"] for entry in getattr(info, "info", info) if entry["module"]]
     if _is_stack(getattr(body, "blocks", None)):  # its list of stages may skip some of these
         stages = list(body.blocks)
-    elif info is not None:
-        stages = [
-            body.get_submodule(entry["module"])
-            for entry in getattr(info, "info", info)
-            if entry["module"]
-        ]
+    elif listed and modules.keys() >= set(listed):
+        stages = [modules[path] for path in listed if not path.startswith("stem")]
     else:
         stages = [stage for stack in _stacks(body) for stage in stack]
     return [block for stage in stages if _has_weights(stage) for block in _opened(stage)]

@@ -58,7 +58,10 @@ def collect(
 
     with network.watching(reduce), torch.no_grad(), full_precision(network.parameter.device):
         for batch in batches:
+            pending.clear()
             network.call(batch)
+            for _, name in sums.keys() - pending.keys():
+                raise InputError(f"{where}: the layer {name} did not run on every batch.")
             total = max(total, int(batch.index.max()) + 1)
             if total > len(counts):
                 counts = _grown(counts, total)

@@ -63,4 +63,6 @@ def full_precision(device: torch.device) -> Iterator[None]:
             yield
     finally:
         for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
+            backend.fp32_precision = "none"  # it may only have inherited its setting
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision

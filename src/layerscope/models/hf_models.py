@@ -14,7 +14,7 @@ from layerscope.config.base import MAX_TOKENS
 from layerscope.config.sections import Model
 from layerscope.data.tokenising import Reader
 from layerscope.errors import InputError
-from layerscope.models.anatomy import is_causal
+from layerscope.models.anatomy import headless, is_causal
 from layerscope.models.hub import explained
 from layerscope.models.preprocess import Preprocess
 from layerscope.models.weights import read_weights, require_backbone
@@ -70,7 +70,7 @@ def load(spec: Model, checkpoint: Checkpoint) -> tuple[Any, bool]:
         except SafetensorError as error:
             raise damaged(Path(folder or str(spec.hf)), error) from None
     lacking = {*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}
-    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    prefix = "" if headless(model) is model else f"{model.base_model_prefix}."
     backbone = [
         key
         for key in lacking
@@ -112,6 +112,11 @@ def preprocess(spec: Model) -> Preprocess:
         output = processor(
             image.convert("RGB"), do_rescale=False, do_normalize=False, return_tensors="pt"
         )
+        if output["pixel_values"].ndim != 4:
+            raise InputError(
+                f"{spec.hf} takes images of any shape, in pieces. Use a version of it with a fixed "
+                "size."
+            )
         return output["pixel_values"][0].float().round().clamp(0, 255).byte().numpy()
 
     # (pixel * factor - mean) / std, rewritten for pixel / 255.

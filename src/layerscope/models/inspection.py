@@ -1,5 +1,6 @@
 """Naming a model's layers, by watching one sample pass through it."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,6 +23,10 @@ class Trace:
     def __init__(self, model: nn.Module, body: nn.Module, batch: Batch) -> None:
         self.body, self.paths = body, {module: path for path, module in model.named_modules()}
         self.events: list[tuple[nn.Module, bool, torch.Tensor]] = []
+        image = batch.inputs.get("pixel_values") if isinstance(batch.inputs, dict) else batch.inputs
+        self.aspect = (
+            image.shape[-2] / image.shape[-1] if image is not None and image.ndim == 4 else 1
+        )
         self._moments: dict[tuple[nn.Module, bool], list[int]] = {}
         with ExitStack() as stack, torch.no_grad():
             for module in body.modules():
@@ -51,11 +56,22 @@ class Trace:
             raise InputError(
                 f"`{path}` does not give one entry per sample, so it cannot be a layer."
             )
-        layout = getattr(module, "output_fmt", None) or getattr(self.body, "output_fmt", "")
-        channels_last = "NHWC" in str(layout) and not isinstance(module, nn.Conv2d)
+        channels_last = value.ndim == 4 and self._is_channels_last(module, value)
         found = Layer(name, module, path, is_input, channels_last)
         _, tokens, width = found.as_tokens(value).shape
         return replace(found, tokens=tokens, width=width)
+
+    def _is_channels_last(self, module: nn.Module, value: torch.Tensor) -> bool:
+        """The two axes that have the image's aspect are its grid. Few modules say which."""
+        _, a, b, c = value.shape
+        last, first = (abs(math.log(ratio / self.aspect)) for ratio in (a / b, b / c))
+        if abs(last - first) > 0.01:
+            return last < first
+        layout = getattr(module, "output_fmt", None) or getattr(self.body, "output_fmt", "")
+        return "NHWC" in str(layout) and not isinstance(module, nn.Conv2d)
+
+    def is_grid(self, layer: Layer) -> bool:
+        return self.events[self.moments(layer.module, layer.is_input)[0]][2].ndim == 4
 
     def blocks(self, optional: bool) -> list[Layer]:
         stack = sorted(filter(self.moments, anatomy.find_blocks(self.body)), key=self.moments)
@@ -68,7 +84,8 @@ class Trace:
         if text:
             return [entry]
         patches = anatomy.patch_embedding(self.body)
-        if patches is None or not self.moments(patches):
+        begun = self.moments(first_block.module, is_input=True)
+        if patches is None or not self.moments(patches) or self.moments(patches)[0] > begun[0]:
             return [replace(entry, name="patch_embed")]
         return [self.layer("patch_embed", patches), entry]
 
@@ -98,6 +115,10 @@ class Trace:
         return [self.layer(name, module) for name, module in once]
 
 
+def _is_square(count: int) -> bool:
+    return count > 0 and math.isqrt(count) ** 2 == count
+
+
 def inspect(
     model: nn.Module,
     batch: Batch,
@@ -121,13 +142,21 @@ def inspect(
     if blocks:
         before = trace.embeddings(blocks[0], text)
         layers = [*before, *blocks, *trace.final_norm(blocks[-1])]
-        if len(before) == 2:  # whatever joins the patches is a class, register or such token
+        if trace.is_grid(before[-1]):
+            prefix = 0
+        elif len(before) == 2:  # whatever joins the patches is a class, register or such token
             prefix = max(before[1].tokens - before[0].tokens, 0)
     layers = trace.chosen(wanted, layers) if wanted else layers or trace.children()
     tokens = blocks[0].tokens if blocks else max(layer.tokens for layer in layers)
 
+    def carries_prefix(count: int) -> bool:
+        """As the first block does, or as a later stage does whose grid is smaller."""
+        return count == tokens or (
+            not text and _is_square(count - prefix) and not _is_square(count)
+        )
+
     def with_prefix(group: list[Layer]) -> list[Layer]:
-        return [replace(each, prefix=prefix * (each.tokens == tokens)) for each in group]
+        return [replace(each, prefix=prefix * carries_prefix(each.tokens)) for each in group]
 
     has_class_token = bool(class_token and prefix and not causal)
     return Network(

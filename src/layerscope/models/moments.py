@@ -60,7 +60,8 @@ class TokenMoments:
     def __init__(self, first: torch.Tensor, samples: int) -> None:
         _, size, width = first.shape
         # The median keeps a token that is the same in every image at exactly zero.
-        self.pilot = first[:9].float().median(0).values
+        # `median` itself is refused on a GPU when deterministic algorithms are asked for.
+        self.pilot = first[:9].float().sort(0).values[len(first[:9]) // 2].clone()
         self.per_group, self.seen = math.ceil(samples / GROUPS), 0
         groups = math.ceil(samples / self.per_group)
         zeros = partial(torch.zeros, dtype=torch.float64, device=first.device)

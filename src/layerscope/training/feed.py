@@ -62,10 +62,14 @@ class Feed:
             recipe.batch_size, len(samples) // recipe.processes * recipe.processes
         )
         self.steps = len(samples) // self.batch_size
-        self.resident = None
-        if device.type == "cuda" and self.pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 2:
-            self.resident = torch.empty(self.pixels.shape, dtype=torch.uint8, device=device)
-            for start in range(0, len(samples), 1024):
+        self.resident: torch.Tensor | None = None
+
+    def move_in(self) -> None:
+        """Keep the images on the GPU, if they fit beside what an epoch has already taken."""
+        on_gpu = self.device.type == "cuda" and self.resident is None
+        if on_gpu and self.pixels.nbytes < 0.8 * torch.cuda.mem_get_info(self.device)[0]:
+            self.resident = torch.empty(self.pixels.shape, dtype=torch.uint8, device=self.device)
+            for start in range(0, len(self.pixels), 1024):
                 self.resident[start : start + 1024] = torch.tensor(
                     self.pixels[start : start + 1024]
                 )

@@ -78,6 +78,7 @@ class Trainer:
             self.scaler.step(self.optimiser)
             self.scaler.update()
             bar.update()
+        feed.move_in()
         if self.recipe.processes > 1:
             dist.all_reduce(totals)
         mean_loss, accuracy = (totals / (feed.steps * self.recipe.processes)).tolist()
