@@ -178,11 +178,19 @@ def test_a_grid_has_no_prefix_tokens():
     close(ls.capture(model, [images])["block_01"], output.mean((2, 3)))
 
 
-def test_a_class_token_is_followed_through_stages():
-    model, images = timm.create_model("pit_ti_224").eval(), torch.randn(1, 3, 224, 224)
-    [output] = hooked(model, [model.transformers[-1].blocks[-1]], images)
-    close(ls.capture(model, [images], "cls")["block_12"], output[:, 0])
-    close(ls.capture(model, [images], "mean")["block_12"], output[:, 1:].mean(1))
+@pytest.mark.parametrize(
+    "name, path, prefix",
+    [
+        ("pit_ti_224", "transformers.2.blocks.3", 1),
+        ("coat_lite_tiny", "serial_blocks4.1", 1),
+        ("convit_tiny", "blocks.11", 1),
+        ("cait_xxs24_224", "blocks.23", 0),
+    ],
+)
+def test_a_class_token_is_followed_wherever_it_joins(name, path, prefix):
+    model, images = timm.create_model(name).eval(), torch.randn(1, 3, 224, 224)
+    [output] = hooked(model, [model.get_submodule(path)], images)
+    close(block_values(ls.capture(model, [images], "mean"))[-1], output[:, prefix:].mean(1))
 
 
 def test_dinov3():

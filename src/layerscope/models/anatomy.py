@@ -104,5 +104,5 @@ def patch_embedding(body: Any) -> nn.Module | None:
 
 def has_class_token(model: Any, text: bool) -> bool:
     if not text:
-        return any(name.endswith(CLASS_TOKENS) for name, _ in model.named_parameters())
+        return any(word in name for name, _ in model.named_parameters() for word in CLASS_TOKENS)
     return not getattr(getattr(model, "config", None), "is_encoder_decoder", False)

@@ -59,7 +59,7 @@ class Trace:
         channels_last = value.ndim == 4 and self._is_channels_last(module, value)
         found = Layer(name, module, path, is_input, channels_last)
         _, tokens, width = found.as_tokens(value).shape
-        return replace(found, tokens=tokens, width=width)
+        return replace(found, tokens=tokens, width=width, is_grid=value.ndim == 4)
 
     def _is_channels_last(self, module: nn.Module, value: torch.Tensor) -> bool:
         """The two axes that have the image's aspect are its grid. Few modules say which."""
@@ -69,9 +69,6 @@ class Trace:
             return last < first
         layout = getattr(module, "output_fmt", None) or getattr(self.body, "output_fmt", "")
         return "NHWC" in str(layout) and not isinstance(module, nn.Conv2d)
-
-    def is_grid(self, layer: Layer) -> bool:
-        return self.events[self.moments(layer.module, layer.is_input)[0]][2].ndim == 4
 
     def blocks(self, optional: bool) -> list[Layer]:
         stack = sorted(filter(self.moments, anatomy.find_blocks(self.body)), key=self.moments)
@@ -136,29 +133,27 @@ def inspect(
     causal = text and anatomy.reads_left_to_right(model, body)
     class_token = anatomy.has_class_token(model, text) if class_token is None else class_token
     trace = Trace(model, body, batch)
-    blocks = trace.blocks(optional=bool(wanted))
-    layers = []
-    prefix = int(causal or class_token)
+    blocks, before, layers = trace.blocks(optional=bool(wanted)), [], []
     if blocks:
         before = trace.embeddings(blocks[0], text)
         layers = [*before, *blocks, *trace.final_norm(blocks[-1])]
-        if trace.is_grid(before[-1]):
-            prefix = 0
-        elif len(before) == 2:  # whatever joins the patches is a class, register or such token
-            prefix = max(before[1].tokens - before[0].tokens, 0)
     layers = trace.chosen(wanted, layers) if wanted else layers or trace.children()
     tokens = blocks[0].tokens if blocks else max(layer.tokens for layer in layers)
+    # Whatever joins the patches before the first block is a class, register or such token.
+    joined = before[1].tokens - before[0].tokens if len(before) == 2 else None
+    size = max(joined or 0, 0) or getattr(body, "num_prefix_tokens", int(causal or class_token))
 
-    def carries_prefix(count: int) -> bool:
-        """As the first block does, or as a later stage does whose grid is smaller."""
-        return count == tokens or (
-            not text and _is_square(count - prefix) and not _is_square(count)
-        )
+    def prefix(layer: Layer) -> int:
+        if text or layer.is_grid:
+            return size * (text and layer.tokens == tokens)
+        if joined is not None and layer.tokens in (before[0].tokens, tokens):
+            return max(joined, 0) * (layer.tokens == tokens)
+        # The token may join later, or the grid may shrink around it from stage to stage.
+        beyond_a_square = _is_square(layer.tokens - size) or layer.tokens == tokens
+        return size * (beyond_a_square and not _is_square(layer.tokens))
 
-    def with_prefix(group: list[Layer]) -> list[Layer]:
-        return [replace(each, prefix=prefix * carries_prefix(each.tokens)) for each in group]
-
-    has_class_token = bool(class_token and prefix and not causal)
-    return Network(
-        model, body, with_prefix(layers), with_prefix(blocks), has_class_token, causal, text
-    )
+    layers = [replace(layer, prefix=prefix(layer)) for layer in layers]
+    blocks = [replace(block, prefix=prefix(block)) for block in blocks]
+    first = blocks[0].prefix if blocks else max(layer.prefix for layer in layers)
+    has_class_token = bool(class_token and first and not causal)
+    return Network(model, body, layers, blocks, has_class_token, causal, text)

@@ -25,6 +25,7 @@ class Layer:
     """Leading tokens that `mean` leaves out: class, register and distillation, or position 0."""
     tokens: int = 0
     width: int = 0
+    is_grid: bool = False
 
     def as_tokens(self, value: torch.Tensor) -> torch.Tensor:
         if value.ndim == 4:
