@@ -5,7 +5,7 @@ runs:
   first:
     model: {timm: vit_tiny_patch16_224.augreg_in21k_ft_in1k}
     data: {builtin: mnist}    # your own: {images: photos/}
-    samples: 200              # size of the probe set
+    samples: 250              # size of the probe set
     # metrics: [cka, svcca, twonn, spectrum, semantic, attention, redundancy]
 
   # Fine-tune it, and see which layers move.

@@ -62,6 +62,7 @@ def test_words_stay_words(here):
         ("train: {lr: 1e-3}", "metrics: [behaviour]", "`behaviour` does not apply"),
         ("train: {lr: 1e-3}", "samples: 1000000", "less than or equal to 200000"),
         ("train: {lr: 1e-3}", "model: {hf: b}", "line 5: `model` is given twice"),
+        ("timm: vit", "timm: vit.in21k", "Add `pretrained: true`"),
         ("1e-3", "fast", "train.lr: Input should be a valid number"),
         ("étude", "a/b", "cannot name a run"),
         ("étude", "..", "cannot name a run"),

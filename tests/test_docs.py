@@ -77,11 +77,12 @@ def test_the_example_of_a_figures_look():
         "cka_heatmap"
     )
     figure = ls.load(ROOT / "tests/format_1/vit").plot("cka_heatmap", **look)
-    assert (
-        list(figure.get_size_inches()) == [5.5, 2.6]
-        and figure.axes[0].images[0].cmap.name == "magma"
-    )
-    assert figure.axes[0].title.get_fontfamily() == ["serif"]
+    [ax, _] = figure.axes
+    assert list(figure.get_size_inches()) == [3.3, 2.8] and not ax.get_title()
+    assert (ax.images[0].cmap.name, ax.images[0].get_clim()) == ("magma", (0.2, 1))
+    assert ax.xaxis.label.get_fontfamily() == ["serif"]
+    with pytest.raises(ValueError, match="Did you mean 'DejaVu Serif'"):
+        ls.load(ROOT / "tests/format_1/vit").plot("cka_heatmap", rc={"font.family": "DejaVu Serf"})
 
 
 def test_a_figure_keeps_its_look_when_the_user_saves_it(here):

@@ -72,6 +72,13 @@ def rank(value):
 
 # For each claim: tables in which it holds if `yes`, and fails otherwise.
 PLANTED = {
+    "layers_moved": lambda yes: {
+        "stability": table({"first_to_last": lambda e, b: 0.8 if yes and b == 7 else 0.99})
+    },
+    "labels_readable": lambda yes: {"probe": table({"probe": lambda e, b: 0.6 if yes else 0.18})},
+    "no_direction_dominates": lambda yes: {
+        "spectrum": table({"anisotropy": lambda e, b: 0.2 if yes or b != 3 else 0.9})
+    },
     "cka_falls": lambda yes: similarity("cka", lambda e, a, b: 0.5 + (-0.02 if yes else 0.02) * e),
     "svcca_falls": lambda yes: similarity(
         "svcca", lambda e, a, b: 0.5 + (-0.02 if yes else 0.02) * e
@@ -200,12 +207,15 @@ def test_more_checkpoints_are_not_more_evidence():
     assert narrow["low"] == pytest.approx(wide["low"], abs=0.1)
 
 
+WITHOUT_EFFECT = {"one_dimensional": 6.0, "layers_moved": 0.99, "no_direction_dominates": 0.9}
+
+
 def test_planted_tables_of_pure_noise_support_little():
     rng, found = np.random.default_rng(0), []
     for claim, _ in product(PLANTED, range(4)):
         tables = PLANTED[claim](False)
         for rows in tables.values():
-            level = 6.0 if claim == "one_dimensional" else 0.2
+            level = WITHOUT_EFFECT.get(claim, 0.2)
             rows["value"] = level + 0.02 * rng.standard_normal(len(rows))
             rows["low"], rows["high"] = rows["value"] - 0.04, rows["value"] + 0.04
         found.append(verdicts(tables).loc[claim, "verdict"])
@@ -232,7 +242,9 @@ def test_metrics_of_pure_noise_support_little():
             )
             for name, measure in measures.items()
         }
-        found += list(verdicts(tables)["verdict"])
+        judged = verdicts(tables)["verdict"]
+        assert judged.pop("no_direction_dominates") == "supported"  # which is true of noise
+        found += list(judged)
     assert found.count("supported") <= 0.05 * len(found)
 
 

@@ -8,8 +8,13 @@ from safetensors.torch import load_file
 from support import LEARNER, TINY, draw_all, image_folder, run_stages, stored, training_run, values
 from torchvision.transforms import RandomResizedCrop
 
+import layerscope as ls
+from layerscope.config.loading import check
 from layerscope.config.sections import Train
 from layerscope.data.samples import load_samples
+from layerscope.errors import InputError
+from layerscope.planning.study import StudyPlan
+from layerscope.stages.compare import compare
 from layerscope.training.feed import Feed, random_crops
 from layerscope.training.loop import learning_rate
 
@@ -105,3 +110,24 @@ def test_two_processes_match_one(photos):
                 weights[name][16:32] = 0
     torch.testing.assert_close(other, last, atol=2e-5, rtol=0)
     assert (last["head.weight"] - first["head.weight"]).abs().max() > 1e-3
+
+
+def test_a_trained_run_is_compared_on_what_it_held_out(photos):
+    runs = {"trained": training_run()}
+    trained = run_stages(runs["trained"], "trained", measure=False)
+    runs["loaded"] = {
+        "model": TINY | {"checkpoints": trained.checkpoints(0)[-1].path},
+        "data": {"images": "photos"},
+    }
+    loaded = run_stages(runs["loaded"], "loaded", measure=False)
+    assert len(stored(loaded, "epoch_002")["label"]) == 60
+    job = StudyPlan(check({"runs": runs, "compare": list(runs)})).compare_job(
+        "trained--loaded", "cka"
+    )
+    job.call(
+        compare, first=trained.extracted, second=loaded.extracted, table="pair/metrics/cka.csv"
+    )
+    same = values(ls.load("pair")["cka"], "cka", layer_a="block_02", layer_b="block_02")
+    assert same == pytest.approx([1, 1], abs=1e-6)
+    with pytest.raises(InputError, match="need the same `samples`"):
+        check({"runs": runs | {"loaded": runs["loaded"] | {"samples": 9}}, "compare": list(runs)})

@@ -3,6 +3,10 @@
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 
+CONSTANT = "the layer is the same for every sample"
+OUTSIZED = "outsized, and left out"
+"""Reasons for an undefined value that any run may have."""
+
 
 class InputError(ValueError):
     """Something the user can mend. The message names the cause and needs no traceback."""
@@ -20,6 +24,8 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> InputError:
         matcher = SequenceMatcher(None, str(name), other)
         return matcher.ratio() + matcher.quick_ratio()  # the second forgives swapped letters
 
-    hint = f" Did you mean {max(names, key=likeness)!r}?" if names else ""
+    nearest = max(names, key=likeness, default="")
     choices = f" Valid: {', '.join(names)}." if 1 < len(names) <= 16 else ""
+    unlike = choices and likeness(nearest) < 1  # the list then says more than a far guess
+    hint = f" Did you mean {nearest!r}?" if names and not unlike else ""
     return InputError(f"unknown {kind} {name!r}.{hint}{choices}")

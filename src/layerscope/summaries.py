@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pandas as pd
 
+from layerscope.errors import CONSTANT, OUTSIZED
 from layerscope.layers import blocks
 
 NUMBERS = ["value", "low", "high", "chance"]
@@ -21,6 +22,14 @@ def at_last(table: pd.DataFrame) -> pd.DataFrame:
 def first_seed(table: pd.DataFrame) -> pd.DataFrame:
     """For what does not correspond between seeds, such as heads and the axes of a projection."""
     return table[table["seed"] == table["seed"].iloc[0]]
+
+
+def gaps(name: str, table: pd.DataFrame) -> list[str]:
+    """Why values are missing, unless it is only that a layer is constant, as `pos_embed` is."""
+    notes = table["note"][table["value"].isna()]
+    notes = notes[~notes.str.endswith(CONSTANT) & (notes != OUTSIZED)]
+    count = f"{len(notes):,} of {len(table):,}"
+    return [f"{name}: {count} values are undefined; {notes.mode()[0]}."] if len(notes) else []
 
 
 def layers_of(table: pd.DataFrame) -> list[str]:

@@ -1,7 +1,15 @@
 """Every metric and the figures drawn from it. Adding a metric takes one entry here."""
 
 from layerscope.config import settings as s
-from layerscope.config.entries import Figure, Metric, by_checkpoint, by_layer, profile, similarity
+from layerscope.config.entries import (
+    Figure,
+    Metric,
+    by_checkpoint,
+    by_layer,
+    close_up,
+    profile,
+    similarity,
+)
 
 _ALL = (
     Metric(
@@ -66,7 +74,12 @@ _ALL = (
                 "CKA of a layer with itself at every other checkpoint.",
                 series=True,
             ),
-            by_checkpoint("stability_by_epoch", stability_to_last="CKA with the last checkpoint"),
+            close_up(by_layer("movement", first_to_last="CKA of first and last checkpoint")),
+            close_up(
+                by_checkpoint(
+                    "stability_by_epoch", stability_to_last="CKA with the last checkpoint"
+                )
+            ),
             by_layer("settling", settles_at="Checkpoint at which it settles"),
         ),
         needs=("series",),
@@ -84,7 +97,8 @@ _ALL = (
             Figure(
                 "pca",
                 "scatter.by_label",
-                "The samples on each layer's first two principal components.",
+                "The samples on each layer's first two principal components, in units of the first "
+                "one's spread, with their shares of the variance.",
                 {"axis": "PC"},
             ),
         ),

@@ -1,6 +1,6 @@
 """What the catalog says of a metric and of a figure, and the usual kinds of figure."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from layerscope.config import settings as s
@@ -46,6 +46,11 @@ def by_checkpoint(name: str, **labels: str) -> Figure:
     """One panel for each statistic, through training, with a line for each layer."""
     caption = f"{'; '.join(labels.values())}: through training, for each layer."
     return Figure(name, "curves.by_checkpoint", caption, {"panels": list(labels.items())}, True)
+
+
+def close_up(figure: Figure) -> Figure:
+    """With a chance level far below the values in the title, and not on the axis."""
+    return replace(figure, options=figure.options | {"close_up": True})
 
 
 def profile(name: str, **labels: str) -> tuple[Figure, ...]:

@@ -95,6 +95,15 @@ class BaseRun(Section):
             raise ValueError("`train` needs a `timm` model, and `builtin` or `images` data")
         elif self.train and self.model.checkpoints:
             raise ValueError("give `train` or `model.checkpoints`, not both")
+        elif (
+            self.train
+            and "." in str(self.model.timm)
+            and "pretrained" not in self.model.model_fields_set
+        ):
+            raise ValueError(
+                f"{self.model.timm} names pretrained weights. Add `pretrained: true` to the model "
+                "to fine-tune them, or `pretrained: false` to train from scratch"
+            )
         for name in self.metrics or ():
             if name not in METRICS:
                 raise unknown("metric", name, METRICS)
@@ -119,6 +128,12 @@ class Look(Section):
     """The colour map for depth and for heatmaps."""
     palette: str | list[str] = "colorblind"
     """A seaborn palette, or a list of colours, for everything else."""
+    pooling: Literal["cls", "mean", "last", "span", "tokens"] | None = None
+    """Show this pooling alone, in figures that have it (all)."""
+    titles: bool = True
+    """Titles above the panels."""
+    limits: tuple[float, float] | None = None
+    """The range of a heatmap's colours, or else of the vertical axis (to suit the values)."""
     dpi: PositiveInt = 150
     """Of PNG files."""
     rc: dict[str, Any] = {}
@@ -129,7 +144,7 @@ class Figures(Look):
     formats: Several[Literal["png", "pdf", "svg"]] = ["png"]
     """What the default target draws. The report always needs PNG."""
     only: dict[str, Look] = {}
-    """The settings above, for one figure by name."""
+    """The settings above but `formats`, for one figure by name."""
 
     @field_validator("only")
     @classmethod
@@ -179,6 +194,19 @@ class Study(Section):
         for name in {name for group in self.compare for name in group} - self.runs.keys():
             raise unknown("run in `compare`:", name, self.runs)
         for a, b in self.pairs:
+            if (
+                len(
+                    {
+                        (self.runs[n].samples, self.runs[n].probe_seed)
+                        for n in (a, b)
+                        if self.runs[n].model
+                    }
+                )
+                > 1
+            ):
+                raise ValueError(
+                    f"to be compared, {a!r} and {b!r} need the same `samples` and `probe_seed`"
+                )
             train = self.runs[a].train
             if a == b and not (train and len(train.seeds) > 1):
                 raise ValueError(f"`compare` has {a!r} alone, which needs two or more seeds")

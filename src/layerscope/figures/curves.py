@@ -1,9 +1,11 @@
 """Statistics against depth, time, rank, scale and distance."""
 
+import math
 from itertools import pairwise
 
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from layerscope import summaries
 from layerscope.figures.canvas import (
@@ -33,13 +35,20 @@ def _poolings(table: pd.DataFrame) -> list[tuple[str, str | None, pd.DataFrame]]
     ]
 
 
-def by_layer(canvas: Canvas, table: pd.DataFrame, panels: Panels) -> None:
+def _without_far_chance(rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """A line for a chance level far below would flatten the values. A title can say it instead."""
+    if rows["chance"].max() < rows["value"].min() - 0.25:
+        return rows.assign(chance=math.nan), f"chance at most {rows['chance'].max():.2f}"
+    return rows, ""
+
+
+def by_layer(canvas: Canvas, table: pd.DataFrame, panels: Panels, close_up: bool = False) -> None:
     last, layers = at_last(table), layers_of(table)
     shown = [(name, label) for name, label in panels if not of(last, name).empty]
     for ax, (name, label) in zip(
         canvas.panels(len(shown), 2 if len(shown) == 4 else 3), shown, strict=True
     ):
-        rows = of(last, name)
+        rows, chance = _without_far_chance(of(last, name)) if close_up else (of(last, name), "")
         if rows["value"].isna().all():
             canvas.explain(ax, rows)
             ax.set_title(label)
@@ -49,7 +58,9 @@ def by_layer(canvas: Canvas, table: pd.DataFrame, panels: Panels) -> None:
                 ax, range(len(layers)), over_seeds(pooled, "layer").reindex(layers), colour, entry
             )
         depth_axis(ax, layers)
-        ax.set(ylabel=label, title=moment(rows))
+        ax.set(ylabel=label, title=title(moment(rows), chance))
+        if (rows["value"].dropna() % 1 == 0).all():
+            ax.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         log_if_wide(ax, rows)
     canvas.legend(table)
 
@@ -94,12 +105,17 @@ def _split(table: pd.DataFrame, panels: Panels) -> list[tuple[str, pd.DataFrame]
     ]
 
 
-def by_checkpoint(canvas: Canvas, table: pd.DataFrame, panels: Panels) -> None:
-    groups = _split(table, panels)
+def by_checkpoint(
+    canvas: Canvas, table: pd.DataFrame, panels: Panels, close_up: bool = False
+) -> None:
+    shown = table[table["statistic"].isin(dict(panels))]
+    shown, chance = _without_far_chance(shown) if close_up else (shown, "")
+    groups = _split(shown, panels)
     for ax, rows in _line_per_layer(
         canvas, groups, "checkpoint", layers_of(table), 2 if len(groups) == 4 else 3
     ):
         time_axis(ax, rows)
+        ax.set_title(title(ax.get_title(), chance))
 
 
 def spectra(canvas: Canvas, table: pd.DataFrame) -> None:
@@ -144,14 +160,11 @@ def adjacent(canvas: Canvas, table: pd.DataFrame, statistic: str, label: str) ->
     [ax], layers = canvas.panels(1, size=(3.4, 3.0)), layers_of(table)
     if len(layers) < 2:
         return canvas.explain(ax, table.assign(note="there is only one layer"))
-    rows = summaries.adjacent(at_last(of(table, statistic)))
-    # A line for a chance level far below would flatten the dip that this figure is about.
-    far = rows["chance"].max() < rows["value"].min() - 0.25
+    rows, chance = _without_far_chance(summaries.adjacent(at_last(of(table, statistic))))
     for colour, entry, pooled in _poolings(rows):
         line = over_seeds(pooled, "layer").reindex(layers[1:])
-        curve(ax, range(len(layers) - 1), line, colour, entry, chance=not far)
+        curve(ax, range(len(layers) - 1), line, colour, entry)
     name_ticks(ax.xaxis, [f"{short(a)}-{short(b)}" for a, b in pairwise(layers)])
-    chance = f"chance at most {rows['chance'].max():.2f}" if far else ""
     ax.set(xlabel="Adjacent layers", ylabel=label, title=title(moment(rows), chance))
     canvas.legend(table)
 

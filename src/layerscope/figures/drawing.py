@@ -12,7 +12,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from layerscope.errors import InputError
+from layerscope.errors import InputError, unknown
 from layerscope.figures.canvas import Canvas
 
 FALLBACK_FONTS = (
@@ -84,13 +84,40 @@ def draw(
     function: str, table: pd.DataFrame, options: dict[str, Any], look: dict[str, Any], folder: Path
 ) -> Figure:
     module, name = function.split(".")
+    if look["pooling"] in table["pooling"].to_numpy():
+        table = table[table["pooling"] == look["pooling"]]
     with style(look):
+        _require_font()
         figure = StyledFigure(layout="constrained")
         figure.look, canvas = look, Canvas(figure, look["cmap"], folder)
         if table["value"].notna().any():
             getattr(import_module(f"layerscope.figures.{module}"), name)(canvas, table, **options)
         else:
             canvas.explain(canvas.panels(1)[0], table)
-        if look["size"]:
-            figure.set_size_inches(look["size"])
+        _adjust(figure, look)
     return figure
+
+
+def _require_font() -> None:
+    for family in mpl.rcParams["font.family"]:
+        try:
+            font_manager.findfont(
+                font_manager.FontProperties(family=family), fallback_to_default=False
+            )
+        except ValueError:
+            cause = unknown("font", family, font_manager.get_font_names())
+            raise InputError(f"figures.rc: {cause} Install it, or write `serif`.") from None
+
+
+def _adjust(figure: Figure, look: dict[str, Any]) -> None:
+    if look["size"]:
+        figure.set_size_inches(look["size"])
+    if not look["titles"]:
+        figure.suptitle("").set_in_layout(False)
+    for ax in (ax for ax in figure.axes if ax.get_label() != "<colorbar>"):
+        if not look["titles"]:
+            ax.set_title("")
+        if look["limits"] and ax.images:
+            ax.images[-1].set_clim(look["limits"])
+        elif look["limits"]:
+            ax.set_ylim(look["limits"])

@@ -79,6 +79,7 @@ def layer_pairs(
             xlabel=sides[1],
             title=title(pooling_name(str(pooling)), moment(rows), chance),
         )
+        ax.label_outer()
     canvas.figure.colorbar(image, ax=axes, label=label, aspect=30, pad=0.02)
 
 
@@ -89,12 +90,14 @@ def checkpoint_pairs(canvas: Canvas, table: pd.DataFrame) -> None:
     )
     layers = evenly(blocks(layers_of(table)), 4)
     numbers = sorted(rows["checkpoint"].unique())
-    groups = list(rows[rows["layer"].isin(layers)].groupby(["pooling", "layer"], sort=False))
+    shown = rows[rows["layer"].isin(layers)]
+    groups = list(shown.groupby(["pooling", "layer"], sort=False))
+    lowest = min(np.floor(10 * shown["value"].min()) / 10, 0.9)
     axes = canvas.panels(len(groups), len(layers), (2.1, 2.0))
     unit = table["unit"].iloc[0].capitalize()
     for ax, ((pooling, layer), own) in zip(axes, groups, strict=True):
         image = _matrix(
-            ax, own, "checkpoint", "checkpoint_b", [numbers, numbers], 5, vmin=0, vmax=1
+            ax, own, "checkpoint", "checkpoint_b", [numbers, numbers], 5, vmin=lowest, vmax=1
         )
         ax.set(
             xlabel=unit, ylabel=unit, title=title(clipped(str(layer)), pooling_name(str(pooling)))

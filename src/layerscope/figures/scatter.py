@@ -51,10 +51,10 @@ def by_label(canvas: Canvas, table: pd.DataFrame, axis: str) -> None:
                 s=20 if len(points) < 100 else 7,
                 linewidths=0,
             )
-        left_out = (
-            f" ({len(own) - len(points)} outsized left out)" if len(points) < len(own) else ""
-        )
-        ax.set(xlabel=f"{axis} 1{left_out}", ylabel=f"{axis} 2")
+        x, y = (f" ({points[s].iloc[0]:.0%})" if s in points else "" for s in ("share", "share_y"))
+        if left_out := len(own) - len(points):
+            x += f"\n{left_out} outsized left out"
+        ax.set(xlabel=f"{axis} 1{x}", ylabel=f"{axis} 2{y}")
     canvas.figure.suptitle(moment(rows))
     if 1 < len(labels) <= MOST_LABELS:
         handles = [

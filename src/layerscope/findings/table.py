@@ -2,10 +2,10 @@
 
 import pandas as pd
 
-from layerscope.findings import paper, post, transition
+from layerscope.findings import general, paper, post, transition
 from layerscope.findings.verdicts import Tables, weigh
 
-CLAIMS = (*paper.CLAIMS, *post.CLAIMS)
+CLAIMS = (*general.CLAIMS, *paper.CLAIMS, *post.CLAIMS)
 COLUMNS = [
     "claim",
     "verdict",
@@ -25,9 +25,9 @@ AGREEMENT = {
     "claim": "dip_holds_everywhere",
     "source": "TGO-II 5.4",
     "statement": "The CKA dip holds across seeds and poolings.",
-    "rule": "With two or more seeds, every seed and pooling has a clear dip, all within one block. "
-    "Dips further apart, or one that is clearly absent, refute it. The effect is the share that "
-    "agree.",
+    "rule": "Every seed and pooling has a clear dip, all within one block; it takes two seeds to "
+    "support this. Dips further apart, or one that is clearly absent, refute it even in one seed. "
+    "The effect is the share that agree.",
     "figure": "cka_adjacent",
 }
 

@@ -59,7 +59,7 @@ class Evidence:
 def enough(rows: pd.DataFrame, least: int, what: str) -> pd.DataFrame:
     rows = rows.dropna(subset="value")
     if len(rows) < least:
-        raise Undefined(f"the rule needs values at {least} or more {what}")
+        raise Undefined(f"too few {what} have values: the rule needs {least}")
     return rows
 
 

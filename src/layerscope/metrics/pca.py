@@ -14,6 +14,7 @@ def measure(view: View, layers: list[str] | None, max_samples: int) -> Iterator[
     return project(view, "pca", layers, max_samples, embed)
 
 
-def embed(x: Array) -> np.ndarray:
+def embed(x: Array) -> tuple[np.ndarray, dict[str, float]]:
     points = plane(x)
-    return points / points[:, 0].std()
+    shares = ((points**2).sum(axis=0) / float((x * x).sum())).round(4).tolist()
+    return points / points[:, 0].std(), dict(zip(("share", "share_y"), shares, strict=True))

@@ -1,7 +1,8 @@
 """Each layer against itself at every other checkpoint, by linear CKA.
 
-A layer has settled at the first checkpoint from which its CKA with the last stays at or above
-0.95. The interval of that moment comes from the bounds of those CKAs.
+`first_to_last` says how little it has moved in all. A layer has settled at the first checkpoint
+from which its CKA with the last stays at or above 0.95. The interval of that moment comes from the
+bounds of those CKAs.
 """
 
 import math
@@ -27,6 +28,7 @@ def measure_series(views: Mapping[int, View]) -> Iterator[Row]:
                 yield row("stability", found, layer=layer, checkpoint=number, checkpoint_b=later)
             to_last.append(found)
             yield row("stability_to_last", found, layer=layer, checkpoint=number)
+        yield row("first_to_last", to_last[0], layer=layer, checkpoint=numbers[-1])
         yield row("settles_at", settling(numbers, to_last), layer=layer, checkpoint=numbers[-1])
 
 

@@ -13,7 +13,7 @@ ADVICE = {
     errors.RepositoryNotFoundError: "it is not a folder, nor a hub model that you may read",
     errors.HFValidationError: "it is neither a folder nor a name on the hub",
     errors.LocalEntryNotFoundError: "the model hub is out of reach, and the model is not in the "
-    "local cache. Run again when it can be reached, or name a local folder",
+    "local cache. Check its full name (`owner/model`) and your network, or name a local folder",
 }
 
 

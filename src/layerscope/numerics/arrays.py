@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from layerscope.errors import InputError, Undefined
+from layerscope.errors import CONSTANT, InputError, Undefined
 
 Array: TypeAlias = Any  # a NumPy array, or a torch tensor on a GPU
 OUTSIZED = 10.0
@@ -73,7 +73,7 @@ def magnitude(x: Array) -> float:
     """The power of two just above the largest entry. Dividing by it rounds nothing."""
     largest = max(float(x.max()), -float(x.min()))
     if largest == 0:
-        raise Undefined("the layer is the same for every sample")
+        raise Undefined(CONSTANT)
     return math.ldexp(1, math.frexp(largest)[1])
 
 

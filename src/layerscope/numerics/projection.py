@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from layerscope.errors import OUTSIZED
 from layerscope.layers import blocks, evenly, select
 from layerscope.measuring import Row, View, per_layer, row
 from layerscope.numerics.arrays import Array, beside, centred, outsized
@@ -16,26 +17,29 @@ def project(
     statistic: str,
     layers: list[str] | None,
     max_samples: int,
-    embed: Callable[[Array], np.ndarray],
+    embed: Callable[[Array], tuple[np.ndarray, dict[str, float]]],
 ) -> Iterator[Row]:
-    """One row per sample: `value` is its first coordinate and `y` its second."""
+    """One row per sample: `value` is its first coordinate and `y` its second.
+
+    `embed` gives the points, and what else their rows should say.
+    """
     names = select(layers, view.layers) if layers else evenly(blocks(view.layers), 3)
 
     def rows(x: Array) -> Iterator[Row]:
         x = x[:max_samples]
         kept = np.flatnonzero(~outsized(x))
-        points = dict(
-            zip(kept.tolist(), embed(centred(x[beside(x, kept)])).round(4).tolist(), strict=True)
-        )
+        embedded, facts = embed(centred(x[beside(x, kept)]))
+        points = dict(zip(kept.tolist(), embedded.round(4).tolist(), strict=True))
         for i in range(len(x)):
             first, second = points.get(i, (math.nan, math.nan))
-            found = Estimate(first, note="" if i in points else "outsized, and left out")
+            found = Estimate(first, note="" if i in points else OUTSIZED)
             yield row(
                 statistic,
                 found,
                 y=second,
                 sample_id=view.ids[i],
                 label=view.labels[i] if view.labels else "",
+                **facts,
             )
 
     return per_layer({name: view.layers[name] for name in names}, [statistic], rows)

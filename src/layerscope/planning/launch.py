@@ -103,6 +103,8 @@ def report_failures() -> None:
     full = shutil.disk_usage(".").free < 2**20
     for cause in [f"this folder: {DISK_FULL}"] if full else failures(LOGS, STARTED):
         print(f"Error in {cause}", file=sys.stderr)
+    if (RESULTS / "report.html").exists():
+        print(f"{RESULTS / 'report.html'} is from an earlier run.", file=sys.stderr)
 
 
 def report_success() -> None:

@@ -82,7 +82,11 @@ class StudyPlan:
         first, second = self.pairs[pair]
         job = first.metric_job(metric).arguments
         watched = stage("compare", job["module"]), first.extracted, second.extracted
-        return Job({name: job[name] for name in ("module", "settings", "intervals")}, watched)
+        shared = {name: job[name] for name in ("module", "settings", "intervals")}
+        one_trains = bool(first.run.train) != bool(second.run.train)
+        return Job(
+            shared | {"held_out_only": one_trains and first.data_key == second.data_key}, watched
+        )
 
     def report_inputs(self) -> list[str]:
         files = ([plan.findings, *plan.tables, *plan.extracted] for plan in self.runs.values())

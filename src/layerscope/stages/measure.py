@@ -19,6 +19,7 @@ from layerscope.layers import evenly
 from layerscope.measuring import Row, View
 from layerscope.memo import Memo
 from layerscope.store import Snapshot, open_snapshot, require_same_samples
+from layerscope.summaries import gaps
 from layerscope.tables import tidy, write_table
 
 LONGEST_SERIES = 128
@@ -76,8 +77,9 @@ def measure(
         raise InputError(
             f"the metric `{table.stem}` does not apply: these activations hold no token positions."
         )
-    print(memo)
-    write_table(table, tidy(rows))
+    found = tidy(rows)
+    print(memo, *gaps(str(table), found), sep="\n")
+    write_table(table, found)
 
 
 def _chosen(

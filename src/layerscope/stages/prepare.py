@@ -45,7 +45,14 @@ def prepare(
     labelled = len(set(samples.labels or ())) > 1
     for metric, needs in checks.items():
         if not labelled and ("labels" in needs or ("loss" in needs and not network.causal)):
-            raise InputError(f"the metric `{metric}` does not apply: the data has no two labels.")
+            how = (
+                "Name their column under `data.label_column`"
+                if network.text
+                else "Sort the images into a folder for each class"
+            )
+            raise InputError(
+                f"the metric `{metric}` does not apply: the data has no two labels. {how}."
+            )
         if "attention" in needs:
             require_attention(reading, samples, metric)
 

@@ -48,8 +48,10 @@ def write_probe(probe: Probe, module: Any, path: Path) -> None:
         corpus = open_corpus(data)
         items, _ = probe.draw(corpus)
         if len(items) < probe.samples:
+            which = "held out from training" if probe.first is None else "to draw from"
             print(
-                f"`samples` is {probe.samples}, but there are {len(items)} to draw from: using all."
+                f"{path.parents[1].name}: `samples` is {probe.samples}, but there are {len(items)} "
+                f"{which}: using all."
             )
         samples = _prepared(probe, module, corpus, items, path)
     samples.facts["key"] = probe.key

@@ -13,6 +13,7 @@ from plotly.offline import get_plotlyjs
 from layerscope.files import atomic, manifest_files, read_json
 from layerscope.report import explorer
 from layerscope.store import open_snapshot
+from layerscope.summaries import gaps
 from layerscope.tables import read_table
 
 
@@ -21,18 +22,14 @@ def report(
 ) -> None:
     figures: dict[str, dict[str, Any]] = {}
     for path, caption in images:
-        figures.setdefault(path.parents[1].name, {})[path.stem] = {"caption": caption} | _embedded(
-            path
-        )
-    described = {name: _described(page.parent / name, **run) for name, run in runs}
-    plots = {
-        name: [
-            plot
-            for path in map(Path, run["tables"])
-            for plot in explorer.plots(path.stem, read_table(path))
-        ]
-        for name, run in runs
-    }
+        own = figures.setdefault(path.parents[1].name, {})
+        own[path.stem] = {"caption": caption} | _embedded(path)
+    described, plots = {}, {}
+    for name, run in runs:
+        tables = {Path(path).stem: read_table(Path(path)) for path in run["tables"]}
+        described[name] = _described(page.parent / name, run["settings"], run["manifests"])
+        described[name]["notes"] += [note for each in tables.items() for note in gaps(*each)]
+        plots[name] = [plot for each in tables.items() for plot in explorer.plots(*each)]
     templates = Environment(loader=PackageLoader("layerscope", "report"), autoescape=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.filters["number"] = lambda value: "" if value != value else f"{value:.3g}"
@@ -55,9 +52,7 @@ def _embedded(path: Path) -> dict[str, Any]:
         }
 
 
-def _described(
-    folder: Path, settings: dict[str, Any], tables: list[str], manifests: list[str]
-) -> dict[str, Any]:
+def _described(folder: Path, settings: dict[str, Any], manifests: list[str]) -> dict[str, Any]:
     with open_snapshot(manifest_files(Path(manifests[-1]))[-1]) as last:
         samples, versions = len(last.ids), last.provenance["versions"]
     return {
