@@ -74,7 +74,7 @@ _ALL = (
                 "CKA of a layer with itself at every other checkpoint.",
                 series=True,
             ),
-            close_up(by_layer("movement", first_to_last="CKA of first and last checkpoint")),
+            close_up(by_layer("movement", first_to_last="CKA, first with last")),
             close_up(
                 by_checkpoint(
                     "stability_by_epoch", stability_to_last="CKA with the last checkpoint"

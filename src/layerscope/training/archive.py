@@ -33,8 +33,8 @@ class Archive:
         ):
             raise InputError(
                 f"{self.checkpoint(count)} is missing, and training cannot go on from the one "
-                "before. "
-                f"Restore it, or move the folder {self.folder} away to train this seed again."
+                f"before. Restore it, or move the folder {self.folder} away to train this seed "
+                "again."
             )
         return count
 

@@ -53,6 +53,14 @@ class Trainer:
                 self.forward, mode="reduce-overhead" if device.type == "cuda" else None
             )
 
+    def state(self) -> dict[str, Any]:
+        return {"optimiser": self.optimiser.state_dict(), "scaler": self.scaler.state_dict()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.optimiser.load_state_dict(state["optimiser"])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
@@ -101,6 +109,28 @@ class Trainer:
         return {"val_loss": float(F.cross_entropy(logits, labels)), "val_accuracy": float(accuracy)}
 
 
+def _starting_point(
+    spec: Model, recipe: Train, classes: int, archive: Archive, device: torch.device
+) -> Trainer:
+    """A new trainer, or one as it stood after the archive's last checkpoint."""
+    [seed], last = recipe.seeds, archive.finished(recipe.epochs) - 1
+    torch.manual_seed(seed)
+    pretrained = spec.pretrained and last < 0
+    model = timm_models.create(
+        spec, pretrained, num_classes=classes, drop_path_rate=recipe.drop_path
+    )
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    require_space(archive.folder, (recipe.epochs - last + 4) * size, f"Training seed {seed}")
+    if last >= 0:
+        # A CPU's sums depend on how many threads share them.
+        torch.set_num_threads(read_record(archive.checkpoint(last))["threads"])
+        model.load_state_dict(read_weights(archive.checkpoint(last), ema=False, trust_code=False))
+    trainer = Trainer(model, recipe, device)
+    if last > 0:
+        trainer.restore(archive.optimiser_state(last))
+    return trainer
+
+
 def fit(
     spec: Model,
     recipe: Train,
@@ -111,35 +141,21 @@ def fit(
     rank: int,
     code: str,
 ) -> None:
-    [seed] = recipe.seeds
-    classes = training.facts["classes"]
+    [seed], classes = recipe.seeds, training.facts["classes"]
     start = archive.finished(recipe.epochs)
-    torch.manual_seed(seed)
-    model = timm_models.create(
-        spec,
-        spec.pretrained and not start,
-        num_classes=len(classes),
-        drop_path_rate=recipe.drop_path,
-    )
-    size = sum(tensor.nbytes for tensor in model.state_dict().values())
-    require_space(archive.folder, (recipe.epochs - start + 5) * size, f"Training seed {seed}")
-    if start:
-        # A CPU's sums depend on how many threads share them.
-        torch.set_num_threads(read_record(archive.checkpoint(start - 1))["threads"])
-        model.load_state_dict(
-            read_weights(archive.checkpoint(start - 1), ema=False, trust_code=False)
-        )
-    trainer = Trainer(model, recipe, device)
+    trainer = _starting_point(spec, recipe, len(classes), archive, device)
     feed = Feed(training, recipe, device, rank)
-    if start > 1:
-        state = archive.optimiser_state(start - 1)
-        trainer.optimiser.load_state_dict(state["optimiser"])
-        if state["scaler"]:
-            trainer.scaler.load_state_dict(state["scaler"])
-    done = max(start - 1, 0) * feed.steps
+    record = {
+        "validation_size": len(validation),
+        "classes": classes,
+        "code": code,
+        "threads": torch.get_num_threads(),
+        "model": spec.model_dump(exclude_defaults=True),
+        "train": recipe.model_dump(),
+    }
     with tqdm(
         total=recipe.epochs * feed.steps,
-        initial=done,
+        initial=max(start - 1, 0) * feed.steps,
         desc=f"training seed {seed}",
         unit="step",
         disable=rank > 0,
@@ -152,28 +168,9 @@ def fit(
             scores |= trainer.evaluate(validation)
             if not all(map(math.isfinite, scores.values())):
                 raise InputError(
-                    f"the loss diverged in epoch {epoch} of seed {seed}. Lower `train.lr` (now "
-                    f"{recipe.lr:g}) "
-                    "and run again; earlier checkpoints are kept."
+                    f"the loss diverged in epoch {epoch} of seed {seed}. Lower `train.lr` "
+                    f"(now {recipe.lr:g}) and run again; earlier checkpoints are kept."
                 )
-            state = {
-                "optimiser": trainer.optimiser.state_dict(),
-                "scaler": trainer.scaler.state_dict(),
-            }
-            record = {
-                "scores": scores,
-                "validation_size": len(validation),
-                "classes": classes,
-                "code": code,
-                "threads": torch.get_num_threads(),
-            }
-            record |= {
-                "model": spec.model_dump(exclude_defaults=True),
-                "train": recipe.model_dump(),
-            }
-            archive.add(
-                epoch, model.state_dict(), record, state if 0 < epoch < recipe.epochs else None
-            )
-            bar.set_postfix_str(
-                f"epoch {epoch}, accuracy {scores['val_accuracy']:.1%}", refresh=False
-            )
+            state = trainer.state() if 0 < epoch < recipe.epochs else None
+            archive.add(epoch, trainer.model.state_dict(), record | {"scores": scores}, state)
+            bar.set_postfix_str(f"epoch {epoch}, accuracy {scores['val_accuracy']:.1%}", False)
