@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from layerscope.config.catalog import COMPARISONS, METRICS, default_metrics
+from layerscope.config.catalog import COMPARISONS, METRICS
+from layerscope.config.defaults import default_metrics
 from layerscope.config.schema import BaseRun, Figures, Study
 from layerscope.config.sections import Data, Model, Train
 from layerscope.config.settings import Settings

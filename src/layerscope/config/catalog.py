@@ -327,23 +327,3 @@ COMPARISONS = {
     )
     for name, label in (("cka", "CKA"), ("svcca", "SVCCA"))
 }
-
-
-def default_metrics(traits: set[str]) -> list[str]:
-    if "concepts" in traits:
-        return ["order"]
-    if "task" in traits:
-        return [
-            "participation_ratio",
-            "separability",
-            "probe",
-            "controls",
-            "behaviour",
-            "pca",
-            "tsne",
-        ]
-    names = ["cka", "svcca", "twonn", "spectrum", "dimension_scale", "pca"]
-    if "image tokens" in traits and traits & {"builtin", "images"}:
-        names.append("token_covariance")
-    # Stability spans the whole series, so it is a default only where the series cannot grow.
-    return [*names, "stability"] if "training" in traits else names

@@ -14,7 +14,8 @@ from pydantic import (
 )
 
 from layerscope.config.base import MAX_SAMPLES, Section, Several
-from layerscope.config.catalog import COMPARISONS, FIGURES, METRICS, default_metrics
+from layerscope.config.catalog import COMPARISONS, FIGURES, METRICS
+from layerscope.config.defaults import default_metrics
 from layerscope.config.sections import Data, Model, Train
 from layerscope.errors import unknown
 
@@ -194,16 +195,8 @@ class Study(Section):
         for name in {name for group in self.compare for name in group} - self.runs.keys():
             raise unknown("run in `compare`:", name, self.runs)
         for a, b in self.pairs:
-            if (
-                len(
-                    {
-                        (self.runs[n].samples, self.runs[n].probe_seed)
-                        for n in (a, b)
-                        if self.runs[n].model
-                    }
-                )
-                > 1
-            ):
+            drawn = [self.runs[name] for name in (a, b) if self.runs[name].model]
+            if len({(run.samples, run.probe_seed) for run in drawn}) > 1:
                 raise ValueError(
                     f"to be compared, {a!r} and {b!r} need the same `samples` and `probe_seed`"
                 )
