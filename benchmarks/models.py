@@ -89,7 +89,8 @@ def language():
             (folder / "texts.txt").write_text(
                 "\n".join(" ".join(TEXTS[i % 40 :][: 1 + i % 4]) for i in range(120))
             )
-            plan = run_stages({"model": {"hf": name, "device": "cpu"}, "data": data}, measure=False)
+            run = {"model": {"hf": name, "device": "cpu"}, "data": data}
+            plan = cost(lambda: run_stages(run, measure=False), 0).result
             model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
             probe = load_samples(plan.folder / "cache/probe.json")
             reading, sets = Reading.of(model, probe), [probe, *probe.controls.values()]
@@ -150,10 +151,8 @@ def observatories():
     header("Metric, on ViT-tiny at 64 pixels", "8 samples", "32 samples")
     with scratch():
         model = {"timm": VIT_TINY, "args": {"img_size": 64}, "device": "cpu"}
-        plan = run_stages(
-            {"model": model, "data": {"images": image_folder("photos", 20)}, "samples": 60},
-            measure=False,
-        )
+        run = {"model": model, "data": {"images": image_folder("photos", 20)}, "samples": 60}
+        plan = cost(lambda: run_stages(run, measure=False), 0).result
         probe = load_samples(plan.folder / "cache/probe.json")
         subject = Subject(
             plan.run.model, Checkpoint(), probe[:32], torch.device("cpu"), spare=lambda: probe[32:]
