@@ -6,7 +6,16 @@ import reference
 import torch
 
 from layerscope.measuring import View
-from layerscope.metrics import cka, mutual_knn, procrustes, rbf_cka, spectrum, svcca, twonn
+from layerscope.metrics import (
+    cka,
+    mutual_knn,
+    participation_ratio,
+    procrustes,
+    rbf_cka,
+    spectrum,
+    svcca,
+    twonn,
+)
 from layerscope.models.moments import TokenMoments
 
 TRIALS = 200
@@ -55,6 +64,25 @@ def test_twonn_intervals_cover(dimension):
 
 def test_effective_rank_intervals_cover():
     assert 0.90 <= coverage(next(spectrum.measure(pair(seed, 0))) for seed in range(TRIALS)) <= 0.98
+
+
+@pytest.mark.parametrize("offset", [0, 0.3])
+def test_participation_ratio_intervals_cover(offset):
+    views = (View({"x": pair(seed, 0).layers["x"] + offset}) for seed in range(TRIALS))
+    for form in zip(*map(participation_ratio.measure, views), strict=True):
+        assert 0.90 <= coverage(form) <= 0.98
+
+
+@pytest.mark.parametrize("shape", [(44, 576), (500, 20)])
+@pytest.mark.parametrize("offset", [0, 0.5])
+def test_participation_ratio_chance_matches_shuffling_each_feature(shape, offset):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((shape[0], 3)) @ rng.standard_normal((3, shape[1])) + offset
+    default, _, raw = participation_ratio.measure(View({"x": x}))
+    for found, y in ((default, reference.centre(x)), (raw, x)):
+        squares = np.linalg.svdvals([rng.permuted(y, axis=0) for _ in range(100)]) ** 2
+        shuffled = squares.sum(1) ** 2 / (squares**2).sum(1)
+        assert found["chance"] == pytest.approx(shuffled.mean(), rel=0.003)
 
 
 @pytest.mark.parametrize("measure", [*MEASURES.values(), lambda view: mutual_knn.measure(view, 10)])

@@ -18,6 +18,7 @@ from layerscope.numerics.arrays import (
     namespace,
     require_samples,
     row_dots,
+    single,
 )
 from layerscope.numerics.intervals import Z95
 from layerscope.numerics.parallel import side_by_side
@@ -64,8 +65,8 @@ def with_interval(x: Array, y: Array) -> tuple[float, float, float]:
     squares, vectors = xp.linalg.eigh(cross @ cross.T)
     singular = squares.clip(0) ** 0.5
     value = float(singular.sum())
-    x, y, cross, vectors = (xp.asarray(each, dtype=xp.float32) for each in (x, y, cross, vectors))
-    inverse = xp.asarray(1 / singular.clip(1e-5 * value + 1e-30), dtype=xp.float32)
+    x, y, cross, vectors = map(single, (x, y, cross, vectors))
+    inverse = single(1 / singular.clip(1e-5 * value + 1e-30))
     rotation = (vectors * inverse) @ (vectors.T @ cross)
     influence = host(row_dots(x @ rotation, y) - value / 2 * (row_dots(x, x) + row_dots(y, y)))
     chance = cosine(x, y[beside(y, np.random.default_rng(0).permutation(len(y)))])

@@ -9,7 +9,15 @@ import numpy as np
 from layerscope.errors import Undefined
 from layerscope.measuring import View
 from layerscope.numerics import kernels
-from layerscope.numerics.arrays import Array, centred, double, host, namespace, require_samples
+from layerscope.numerics.arrays import (
+    Array,
+    centred,
+    double,
+    host,
+    namespace,
+    require_samples,
+    single,
+)
 from layerscope.pairs import Pairs, PairTable, per_pair
 
 
@@ -33,7 +41,7 @@ def kernel(x: Array, bandwidth: float) -> Array:
         raise Undefined("most samples are equal, so the median distance is zero")
     k = xp.exp(squares / (-2 * bandwidth**2 * median))
     means = k.mean(axis=0)
-    return xp.asarray(k - means - means[:, None] + means.mean(), dtype=xp.float32)
+    return single(k - means - means[:, None] + means.mean())
 
 
 def compare(centred_kernels: list[Array]) -> list[Pairs]:

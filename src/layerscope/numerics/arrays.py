@@ -30,6 +30,11 @@ def double(x: Array) -> Array:
     return xp.asarray(x, dtype=xp.float64)
 
 
+def single(x: Array) -> Array:
+    xp = namespace(x)
+    return xp.asarray(x, dtype=xp.float32)
+
+
 def _is_ordinary(x: Array) -> bool:
     """Finite, and of a size whose products float32 can hold. One quick pass tells most arrays."""
     flat = x.reshape(-1)

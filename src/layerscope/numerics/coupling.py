@@ -2,7 +2,7 @@
 
 import math
 
-from layerscope.numerics.arrays import Array, double, namespace
+from layerscope.numerics.arrays import Array, double, namespace, single
 from layerscope.numerics.parallel import side_by_side
 
 CHUNK = 2**19
@@ -22,7 +22,7 @@ def token_covariance(tokens: Array, center: str) -> Array:
         z = xp.empty(part.shape, dtype=part.dtype, device=part.device)
         xp.subtract(part, part[:, :, :1] if axis else part[:1], out=z)  # exact, whatever the offset
         z -= z.mean(axis=axis, keepdims=True)
-        z = xp.asarray(z if scale == 1 else z / scale, dtype=xp.float32).reshape(size, -1)
+        z = single(z if scale == 1 else z / scale).reshape(size, -1)
         return double(z @ z.T)
 
     def share(first: int) -> Array:
