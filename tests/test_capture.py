@@ -165,11 +165,19 @@ def test_clips_text_tower_is_causal_and_random_masking_is_refused():
         ("pvt_v2_b0", (64, 96), 32, 256),
         ("mvitv2_tiny", (224, 224), 96, 768),
         ("regnety_002", (64, 64), 32, 368),
+        ("volo_d1_224", (224, 224), 192, 384),
     ],
 )
 def test_an_image_axis_is_never_taken_for_the_features(name, size, first, last):
     found = ls.capture(timm.create_model(name), [torch.randn(1, 3, *size)])
     assert (found["patch_embed"].shape[1], block_values(found)[-1].shape[1]) == (first, last)
+
+
+def test_a_channels_last_grid_that_does_not_say_so():
+    small = {"depth": 1, "embed_dim": 24, "num_heads": 2, "img_size": 256}
+    model, images = timm.create_model("samvit_base_patch16", **small), torch.randn(2, 3, 256, 256)
+    [output] = hooked(model, model.blocks, images)
+    close(ls.capture(model, [images])["block_01"], output.mean((1, 2)))
 
 
 def test_a_grid_has_no_prefix_tokens():
