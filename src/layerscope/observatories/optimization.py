@@ -11,7 +11,7 @@ slice_loss          on a plane of two random, filter-normalised directions (Li e
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -41,43 +41,55 @@ class Surface:
         if not size:
             raise InputError(f"optimization: {batches} batches need at least as many samples.")
         self.subject, self.goal = subject, objective(subject)
-        self.parts = [
-            subject.samples[i * size : (i + 1) * size].cut(LONGEST_TEXT) for i in range(batches)
-        ]
+        self.whole = subject.samples[: batches * size].cut(LONGEST_TEXT)
+        self.parts = [self.whole[i * size : (i + 1) * size] for i in range(batches)]
         self.parameters = list(subject.loaded.module.requires_grad_().parameters())
         self.sizes = [parameter.numel() for parameter in self.parameters]
         self.bar = tqdm(desc="optimization", unit=" passes", delay=10, mininterval=2)
 
-    def _losses(self, parts: list[Samples]) -> Iterator[torch.Tensor]:
-        self.bar.update(len(parts))
+    def _losses(self, samples: Samples) -> Iterator[torch.Tensor]:
         budget = TOKENS_PER_BATCH * (8 if self.parameters[0].is_cuda else 1)
-        for part in parts:
-            for batch in self.subject.reading.batches(part, budget):
-                yield self.goal.score(batch, part)[0].sum() / sum(map(len, parts))
+        for batch in self.subject.reading.batches(samples, budget):
+            yield self.goal.score(batch, samples)[0].sum() / len(samples)
+            self.bar.update()
 
-    def _derivative(self, value: torch.Tensor, **options: Any) -> torch.Tensor:
-        return flat(torch.autograd.grad(value, self.parameters, materialize_grads=True, **options))
+    def _derivatives(self, of: Any, **options: Any) -> Sequence[torch.Tensor]:
+        return torch.autograd.grad(of, self.parameters, materialize_grads=True, **options)
+
+    def _pieces(self, vector: torch.Tensor) -> list[torch.Tensor]:
+        pieces = zip(vector.split(self.sizes), self.parameters, strict=True)
+        return [piece.view_as(parameter).to(parameter.dtype) for piece, parameter in pieces]
+
+    def _summed(
+        self, samples: Samples, derive: Callable[[torch.Tensor], Sequence[torch.Tensor]]
+    ) -> torch.Tensor:
+        """In place: on a large model, copies of the parameters cost more than the products."""
+        total = torch.zeros(sum(self.sizes), device=self.subject.device)
+        for loss in self._losses(samples):
+            for piece, derivative in zip(total.split(self.sizes), derive(loss), strict=True):
+                piece += derivative.reshape(-1)
+        return total
 
     def gradient(self, part: Samples) -> torch.Tensor:
-        return sum(self._derivative(loss) for loss in self._losses([part]))  # type: ignore[return-value]
+        return self._summed(part, self._derivatives)
 
-    def hessian_times(self, vector: np.ndarray, parts: list[Samples] | None = None) -> np.ndarray:
-        direction = torch.tensor(vector.ravel(), device=self.subject.device)
-        total = torch.zeros_like(direction)
+    def hessian_times(self, vector: np.ndarray, part: Samples | None = None) -> np.ndarray:
+        direction = self._pieces(torch.as_tensor(vector.ravel(), device=self.subject.device))
+
+        def twice(loss: torch.Tensor) -> Sequence[torch.Tensor]:
+            gradient = self._derivatives(loss, create_graph=True)
+            return self._derivatives(gradient, grad_outputs=direction)
+
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
-            for loss in self._losses(parts or self.parts):
-                total += self._derivative(
-                    (self._derivative(loss, create_graph=True) * direction).sum()
-                )
-        return total.cpu().numpy()
+            return self._summed(part or self.whole, twice).cpu().numpy()
 
     @torch.no_grad()
     def loss_at(self, point: torch.Tensor) -> float:
         home = [parameter.data for parameter in self.parameters]
         try:
-            for parameter, values in zip(self.parameters, point.split(self.sizes), strict=True):
-                parameter.data = values.view_as(parameter).to(parameter.dtype)
-            return float(sum(self._losses(self.parts)))
+            for parameter, values in zip(self.parameters, self._pieces(point), strict=True):
+                parameter.data = values
+            return float(sum(self._losses(self.whole)))
         finally:
             for parameter, values in zip(self.parameters, home, strict=True):
                 parameter.data = values
@@ -146,7 +158,7 @@ def hessian(surface: Surface, eigenvalues: int, probes: int, steps: int) -> Iter
     _, vectors = curvature.largest(surface.hessian_times, size, eigenvalues)
     for rank, vector in enumerate(np.ascontiguousarray(vectors.T), 1):
         along = [
-            np.sum(vector * surface.hessian_times(vector, [part]), dtype=np.float64)
+            np.sum(vector * surface.hessian_times(vector, part), dtype=np.float64)
             for part in surface.parts
         ]
         yield row("hessian_eigenvalue", mean_of(np.array(along)), rank=rank)
@@ -183,5 +195,7 @@ def landscape(surface: Surface, grid: int) -> Iterator[Row]:
         return noise * weight.flatten(1).norm(dim=1, keepdim=True) / noise.norm(dim=1, keepdim=True)
 
     first, second = (flat(map(direction, parameters)) for _ in range(2))
+    point = torch.empty_like(here)
     for x, y in product(np.linspace(-SLICE_RADIUS, SLICE_RADIUS, grid).tolist(), repeat=2):
-        yield row("slice_loss", surface.loss_at(here + x * first + y * second), x=x, y=y)
+        torch.add(here, first, alpha=x, out=point).add_(second, alpha=y)
+        yield row("slice_loss", surface.loss_at(point), x=x, y=y)
