@@ -6,7 +6,7 @@ SECTIONS = {
     "shapes": "metrics.shapes",
     "long": "metrics.long",
     "catalog": "metrics.catalog",
-    "intervals": "metrics.intervals",
+    "intervals": "intervals.intervals",
     "extraction": "models.extraction",
     "language": "models.language",
     "capture": "models.capture",

@@ -45,8 +45,8 @@ def all_three(shape, layers):
         lambda ours, _: max(abs(ours.iloc[0, i] - reference.cka(xs[0], xs[i])) for i in (1, -1)),
     )
     if long:
-        once = cost(lambda: peers.feature_space_cka([x - x.mean(0) for x in xs], centred=True))
-        line(shape, "CKA, if the peer centres only once", cka, once, ratio(once, cka), "")
+        bare = cost(lambda: peers.bare_cka_products(xs))
+        line(shape, "CKA, beside its bare products", cka, bare, ratio(bare, cka), "")
     svcca = versus(
         shape,
         "SVCCA",
@@ -133,10 +133,3 @@ def catalog():
         line(
             f"{count:,} points", "S\\*", cost(lambda: ls.separability(points, members)), "", "", ""
         )
-
-
-def intervals():
-    header("Metric", "Values alone", "With intervals and chance", "Ratio")
-    for metric in (name for name in STORED if name not in ("pca", "tsne")):
-        plain, full = (cost(lambda: table_of(metric, *real(), each), 0.5) for each in (False, True))
-        line(f"`{metric}`", plain, full, ratio(full, plain))

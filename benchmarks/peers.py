@@ -32,14 +32,23 @@ def pytorch_cka(layers):
     return upper(cka_from_features(tensors, tensors))
 
 
-def feature_space_cka(layers, centred=False):
-    """Kornblith's function of two layers, where pytorch-cka's N x N matrices do not fit."""
+def feature_space_cka(layers):
+    """Kornblith's function of two layers, where pytorch-cka's N x N matrices do not fit.
+
+    It alone among the peers repeats a layer's own work: the product with itself.
+    """
 
     def of_pair(x, y):
-        x, y = (x, y) if centred else (x - x.mean(0), y - y.mean(0))
         return np.linalg.norm(x.T @ y) ** 2 / (np.linalg.norm(x.T @ x) * np.linalg.norm(y.T @ y))
 
-    return pairwise(of_pair, layers)
+    return pairwise(of_pair, [x - x.mean(0) for x in layers])
+
+
+def bare_cka_products(layers):
+    """The same formula with nothing repeated."""
+    centred = (x - x.mean(0) for x in layers)
+    units = [x / np.linalg.norm(x.T @ x) ** 0.5 for x in centred]
+    return pairwise(lambda x, y: np.linalg.norm(x.T @ y) ** 2, units)
 
 
 def leading(x):
