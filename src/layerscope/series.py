@@ -2,8 +2,10 @@
 
 import glob
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,9 +13,13 @@ from layerscope.errors import InputError
 
 T = TypeVar("T")
 UNITS = {
-    "step": r"(?<![a-z])(?:steps?|iter(?:ation)?|it)[-_= ]?(\d+)|checkpoint-(\d+)(?![\d.])",
+    "step": r"(?:(?<![a-z])(?:steps?|iter(?:ation)?|it)[-_= ]?|checkpoint-(?!\d+\.))(\d+)",
     "epoch": r"(?<![a-z])(?:epochs?|ep)[-_= ]?(\d+)",
 }
+WHOLE_NUMBER = r"([a-z]*)(?<!\d)(?<!\d\.)(\d+)(?!\d|\.\d)"
+"""With the word that it ends. The parts of a decimal, such as a loss, are not whole numbers."""
+Reading = tuple[dict[str, int], str | None]
+"""The number of each name that has one, and their unit."""
 
 
 @dataclass(frozen=True)
@@ -48,39 +54,89 @@ def expand(patterns: str | list[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def number(names: list[str], in_order: bool) -> tuple[dict[str, int], str | None]:
+def number(names: list[str], in_order: bool) -> Reading:
     """Each name's number, and the unit if the names say. Names with no number are left out.
 
     Names that the user listed `in_order` are all kept, and are counted if they must be.
     """
-    best: tuple[dict[str, int], str | None] = {}, None
-    readings: list[tuple[str | None, str, int]] = [(unit, UNITS[unit], -1) for unit in UNITS]
-    if len(names) > 1:  # with no unit named, the last whole number that tells them apart
-        readings += [(None, r"(?<![\d.])(\d+)(?!\d|\.\d)", -place) for place in (1, 2, 3)]
     shared = len(common_start([Path(name).parent.parts for name in names]))
-    for unit, pattern, place in readings:
-        if unit is None and best[1]:  # `resnet18_best.pt` is not number 18 among named epochs
-            break
-        numbers = {}
-        for name in names:
-            own = "/".join(Path(name).parts[shared:]).lower()
-            matches = list(re.finditer(pattern, re.sub(r"\.(h5|hdf5)$", "", own)))
-            if len(matches) >= -place:
-                numbers[name] = int(next(filter(None, matches[place].groups())))
-        if len(set(numbers.values())) == len(numbers) > len(best[0]):
-            best = numbers, unit
+    texts = {name: _plain("/".join(Path(name).parts[shared:])) for name in names}
+    readings = _by_unit(texts)
     if len(names) == 1:
-        return best
-    if in_order and (
-        len(best[0]) < len(names) or list(best[0].values()) != sorted(best[0].values())
-    ):
+        return readings[0] if readings else ({}, None)
+    try:
+        numbers, unit = _agreed(readings or _by_place(texts), names)
+    except InputError:
+        if not in_order:
+            raise
+        numbers, unit = {}, None
+    if in_order and list(numbers) != names:
         return {name: i for i, name in enumerate(names)}, None
-    if not best[0]:
-        raise InputError(
-            f"the names {names[0]!r} and {names[1]!r} do not give an order. Give each file its own "
-            "number, such as `step_100`, or list the files in order."
-        )
-    return dict(sorted(best[0].items(), key=lambda item: item[1])), best[1]
+    return numbers, unit
+
+
+def _plain(name: str) -> str:
+    """Without the digit of `.h5`, and with `2k` written out."""
+    return re.sub(
+        r"(\d+(?:\.\d+)?)([km])(?![a-z\d])",
+        lambda found: str(round(float(found[1]) * {"k": 1e3, "m": 1e6}[found[2]])),
+        re.sub(r"\.(h5|hdf5)$", "", name.lower()),
+    )
+
+
+def _never_varies(numbers: dict[str, int]) -> bool:
+    """Such a number is part of the model's name, as in `resnet18_best.pt`."""
+    return len(numbers) > 1 and len(set(numbers.values())) == 1
+
+
+def _by_unit(texts: dict[str, str]) -> list[Reading]:
+    readings: list[Reading] = []
+    for unit, pattern in UNITS.items():
+        found = {name: re.findall(pattern, text) for name, text in texts.items()}
+        numbers = {name: int(each[-1]) for name, each in found.items() if each}
+        if numbers and not _never_varies(numbers):
+            readings.append((numbers, unit))
+    return readings
+
+
+def _by_place(texts: dict[str, str]) -> list[Reading]:
+    """A reading for each place among the names' whole numbers, the last first."""
+    slots: dict[str | int, dict[str, int]] = defaultdict(dict)
+    places = defaultdict(list)
+    for name, text in texts.items():
+        for place, (word, digits) in enumerate(re.findall(WHOLE_NUMBER, text)):
+            slots[word or place][name] = int(digits)
+            places[name].append((word or place, int(digits)))
+    columns: dict[int, dict[str, int]] = defaultdict(dict)
+    for name, found in places.items():
+        telling = (value for slot, value in found if not _never_varies(slots[slot]))
+        for column, value in enumerate(telling):
+            columns[column][name] = value
+    return [(numbers, None) for numbers in reversed(columns.values())]
+
+
+def _agreed(readings: list[Reading], names: list[str]) -> Reading:
+    """The first of the fullest readings that tell the names apart, if they all give one order."""
+    most = max((len(numbers) for numbers, _ in readings), default=0)
+    fullest = [
+        (dict(sorted(numbers.items(), key=lambda item: item[1])), unit)
+        for numbers, unit in readings
+        if len(numbers) == most
+    ]
+    clear = [(numbers, unit) for numbers, unit in fullest if len(set(numbers.values())) == most]
+    if clear and all(list(numbers) == list(clear[0][0]) for numbers, _ in clear):
+        return clear[0]
+    doubtful = [names[:2]]
+    if clear:
+        orders = (zip(clear[0][0], numbers, strict=True) for numbers, _ in clear)
+        doubtful = [[a, b] for order in orders for a, b in order if a != b]
+    elif fullest:
+        numbers = fullest[0][0]
+        doubtful = [[a, b] for a, b in pairwise(numbers) if numbers[a] == numbers[b]]
+    raise InputError(
+        "the names {!r} and {!r} do not give an order. Give each file its own number, such as "
+        "`step_100`, narrow the pattern, or list the files in order.".format(*doubtful[0])
+    )
 
 
 def common_start(sequences: Sequence[Sequence[T]]) -> Sequence[T]:
