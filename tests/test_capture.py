@@ -1,5 +1,6 @@
 """`capture` and `Recorder` against plain hooks, on small random models of many kinds."""
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -98,6 +99,21 @@ def test_left_padding_in_a_users_batches():
             model, [{"input_ids": ids, "attention_mask": (ids > 0).long()}], pooling
         )
         close(padded["block_02"], ls.capture(model, [ids[:1, 2:], ids[1:]], pooling)["block_02"])
+
+
+def test_a_mask_in_a_tuple_is_not_taken_for_labels():
+    model, ids = small_llama(), torch.tensor([[5, 6, 7, 0], [1, 2, 3, 4]])
+    with pytest.raises(InputError, match="attention mask"):
+        ls.capture(model, [(ids, (ids > 0).long(), torch.tensor([0, 1]))])
+    close(ls.capture(model, [(ids, ids)])["block_01"], ls.capture(model, ids)["block_01"])
+
+
+def test_one_batch_one_layer_and_numpys_integers(here):
+    recorder = ls.Recorder(tiny_vit(), IMAGES, "acts", layers="block_02")
+    assert recorder.record(step=np.int64(3)).name == "step_000003.h5"
+    with pytest.raises(InputError, match="whole number"):
+        recorder.record(epoch=0.5)
+    assert list(ls.capture(tiny_vit(depth=12), IMAGES, layers="12")) == ["block_12"]
 
 
 def test_recorder_leaves_training_as_it_was(here):

@@ -24,13 +24,14 @@ from layerscope.series import Checkpoint
 from layerscope.store import Activations, write_snapshot
 
 LABEL_KEYS = ("label", "labels")
+Names = Sequence[str | int] | str | int | None
 
 
 def capture(
     model: torch.nn.Module,
     batches: Iterable[Any],
     pooling: str | None = None,
-    layers: Sequence[str] | None = None,
+    layers: Names = None,
 ) -> dict[str, np.ndarray]:
     """Each layer's activations as `{name: N x D}`, ready for `cka_matrix` and the rest.
 
@@ -38,13 +39,13 @@ def capture(
     is `cls`, `mean` or `last`; by default `cls` if the model has a class token, and else `mean`.
     """
     with _undisturbed(model):
-        batches = [batches] if isinstance(batches, torch.Tensor | Mapping) else batches
+        batches = _several(batches)
         stream = _placed(model, batches)
         first = next(stream, None)
         if first is None:
             raise InputError("there are no batches.")
-        network = inspect(model, first, layers)
-        chosen = choose_poolings(network, False, [pooling] if pooling else None)[:1]
+        network = inspect(model, first, _names(layers))
+        chosen = choose_poolings(network, False, _names(pooling))[:1]
         room = first.size * length_hint(batches, 1)
         return collect(
             network, _checked(network, chosen, chain([first], stream)), chosen, room
@@ -62,19 +63,19 @@ class Recorder:
         model: torch.nn.Module,
         batches: Iterable[Any],
         folder: str | Path,
-        pooling: Sequence[str] | str | None = None,
-        layers: Sequence[str] | None = None,
+        pooling: Names = None,
+        layers: Names = None,
         token_moments: bool = True,
         samples: int = 1000,
     ) -> None:
         self.model = model
         self.folder = Path(folder)
-        self.layers = layers
+        self.layers = _names(layers)
         self.token_moments = token_moments
-        self.pooling = [pooling] if isinstance(pooling, str) else pooling
+        self.pooling = _names(pooling)
         self._batches, count = [], 0
         with _undisturbed(model):
-            for batch in batches:
+            for batch in _several(batches):
                 self._batches.append(batch)
                 count += Batch(_split(batch)[0], np.arange(0)).size
                 if count >= samples:
@@ -90,9 +91,10 @@ class Recorder:
 
     def record(self, *, epoch: int | None = None, step: int | None = None) -> Path:
         """Write the model's present activations, and return the file's path."""
-        if (epoch is None) == (step is None) or (epoch or step or 0) < 0:
-            raise InputError("give either `epoch` or `step`, from 0 up.")
-        now = Checkpoint(epoch, "epoch") if step is None else Checkpoint(step, "step")
+        number, unit = (epoch, "epoch") if step is None else (step, "step")
+        if number is None or None not in (epoch, step) or number < 0 or number % 1:
+            raise InputError("give either `epoch` or `step`, as a whole number from 0 up.")
+        now = Checkpoint(int(number), unit)
         with _undisturbed(self.model):
             count = sum(batch.size for batch in _placed(self.model, self._batches))
             network = inspect(self.model, next(_placed(self.model, self._batches)), self.layers)
@@ -118,8 +120,27 @@ class Recorder:
         return path
 
 
+def _several(batches: Iterable[Any]) -> Iterable[Any]:
+    return [batches] if isinstance(batches, torch.Tensor | Mapping) else batches
+
+
+def _names(given: Names) -> list[str] | None:
+    return None if given is None else [str(name) for name in np.atleast_1d(given)]
+
+
+def _may_be_mask(item: Any, ids: Any) -> bool:
+    if not (torch.is_tensor(item) and torch.is_tensor(ids)) or ids.is_floating_point():
+        return False
+    return ids.ndim == 2 and item.shape == ids.shape and bool(((item == 0) | (item == 1)).all())
+
+
 def _split(batch: Any) -> tuple[Any, Any]:
     if isinstance(batch, tuple | list):
+        if any(_may_be_mask(item, batch[0]) for item in batch[1:]):
+            raise InputError(
+                "a batch seems to hold an attention mask, but only its first item reaches the "
+                "model. Give a dict with `input_ids`, `attention_mask` and, if you like, `labels`."
+            )
         return _split(batch[0])[0], batch[1] if len(batch) > 1 else None
     if isinstance(batch, Mapping):
         labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
