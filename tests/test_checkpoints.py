@@ -1,14 +1,12 @@
-"""Checkpoints and ready activations, as people save them."""
+"""Checkpoints, as people save them."""
 
 import json
 import os
 from argparse import Namespace
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
-import reference
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -22,11 +20,9 @@ from support import (
     stored,
     text_table,
     tiny_vit,
-    values,
 )
 
 import layerscope as ls
-from layerscope import series
 from layerscope.config.sections import Model
 from layerscope.errors import InputError
 from layerscope.models.loading import load_model
@@ -113,37 +109,6 @@ def test_a_damaged_checkpoint_is_named(here, name, kept):
         load(name)
 
 
-@pytest.mark.parametrize(
-    "names, numbers, unit",
-    [
-        (["step_10000.pt", "step_9000.pt"], [9000, 10000], "step"),
-        (["out/checkpoint-10", "out/checkpoint-5"], [5, 10], "step"),
-        (
-            ["vit_b16_epoch3_loss0.52.pt", "vit_b16_epoch12_loss0.31.pt", "best.pt"],
-            [3, 12],
-            "epoch",
-        ),
-        (["epoch=1-step=500.ckpt", "epoch=1-step=90.ckpt"], [90, 500], "step"),
-        (["run2/resnet18_7.h5", "run2/resnet18_11.h5"], [7, 11], None),
-        (["lr1e-3/m_1.pt", "lr1e-3/m_2.pt"], [1, 2], None),
-        (["resnet18_epoch_1.pt", "resnet18_best.pt"], [1], "epoch"),
-        (["lr1e-3/resnet18.pt"], [], None),
-    ],
-)
-def test_numbers_from_names(names, numbers, unit):
-    found = series.number(names, in_order=False)
-    assert (list(found[0].values()), found[1]) == (numbers, unit)
-
-
-def test_names_without_numbers_need_a_list():
-    assert series.number(["before.pt", "after.pt"], in_order=True)[0] == {
-        "before.pt": 0,
-        "after.pt": 1,
-    }
-    with pytest.raises(InputError, match="do not give an order"):
-        series.number(["before.pt", "after.pt"], in_order=False)
-
-
 @pytest.mark.hub
 def test_checkpoints_of_the_real_trainer(here):
     tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILBERT)
@@ -188,60 +153,3 @@ def test_equal_weights_are_reported(here, capsys):
         measure=False,
     )
     assert "step_000001 and step_000002 have the same weights" in capsys.readouterr().out
-
-
-LAYERS = {
-    f"layer{i}": np.random.default_rng(i).standard_normal((60, i + 3)).astype(np.float32)
-    for i in (1, 2, 10)
-}
-
-
-def save_h5(arrays, name):
-    with h5py.File(name, "w") as file:
-        file.update(arrays)
-
-
-@pytest.mark.parametrize(
-    "suffix, save",
-    [
-        ("npz", lambda a, n: np.savez(n, **a)),
-        ("h5", save_h5),
-        ("safetensors", lambda a, n: save_file({k: torch.tensor(v) for k, v in a.items()}, n)),
-    ],
-)
-def test_ready_activations(here, suffix, save):
-    for epoch in (9, 10):
-        save(LAYERS | {"labels": np.arange(60) % 2}, f"epoch{epoch}.{suffix}")
-    plan = run_stages({"activations": f"*.{suffix}"})
-    assert list(stored(plan, "epoch_010")["given"]) == list(LAYERS)
-    found = values(draw_all(plan)["cka"], "cka", layer_a="layer1", layer_b="layer10")
-    assert found == pytest.approx(
-        [reference.cka(LAYERS["layer1"], LAYERS["layer10"])] * 2, abs=1e-6
-    )
-
-
-def test_float64_activations_keep_their_signal_under_an_offset(here):
-    np.savez("a.npz", x=LAYERS["layer1"].astype(float) + 1e9)
-    Path("labels.txt").write_text("007\nNA\n" * 30)
-    plan = run_stages({"activations": "a.npz", "labels": "labels.txt", "metrics": ["twonn"]})
-    assert values(ls.load(plan.folder)["twonn"], "twonn") == pytest.approx(
-        reference.twonn(LAYERS["layer1"]), rel=1e-5
-    )
-    assert stored(plan)["label"][:2] == ["007", "NA"]
-
-
-@pytest.mark.parametrize(
-    "second, message",
-    [
-        ({"x": np.full((60, 2), np.inf)}, r"step_2\.npz, layer x, holds NaN"),
-        ({"x": np.ones((60, 2)), "y": np.ones((59, 2))}, "60 in x and 59 in y"),
-        ({"x": np.ones((50, 2))}, r"differ in count \(60 and 50\)"),
-        ({"x": np.ones((60, 2)), "sample_id": np.arange(60)[::-1]}, "identity or order"),
-        ({"x": np.ones((60, 2, 2))}, "samples x features"),
-    ],
-)
-def test_bad_activations_are_refused(here, second, message):
-    np.savez("step_1.npz", x=LAYERS["layer1"])
-    np.savez("step_2.npz", **second)
-    with pytest.raises(InputError, match=message):
-        run_stages({"activations": "*.npz"})

@@ -7,6 +7,7 @@ import subprocess
 import time
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -156,6 +157,33 @@ def test_moved_results_never_train_on_old_images(study):
     shutil.copytree(study.folder, moved, ignore=shutil.ignore_patterns(".snakemake", "1_0.png"))
     write_config(moved, {"vit": RUN})
     assert {"decode", "train"} <= jobs(snakemake(moved, TARGETS[2], "-n", root=study.root)).keys()
+
+
+def test_a_seed_that_was_moved_away_trains_again(study):
+    copy = study.folder.with_name("without its seed")
+    shutil.copytree(study.folder, copy)
+    write_config(copy, {"vit": RUN})
+    [seed] = copy.glob("results/vit/checkpoints/*/seed_0")
+    seed.rename(copy / "aside")
+    assert jobs(snakemake(copy, "-n", root=study.root)).get("train") == 1
+
+
+def test_restored_results_are_checked_against_the_config(here):
+    rng, table = np.random.default_rng(0), here / "results/run/metrics/twonn.csv"
+
+    def run(name):
+        write_config(here, {"run": {"activations": f"{name}.npz"}})
+        snakemake(here, table.relative_to(here))
+        return table.read_text()
+
+    for name in ("old", "new"):
+        np.savez(name, x=rng.standard_normal((30, 3)))
+    old = run("old")
+    shutil.move("results", "backup")
+    new = run("new")
+    shutil.rmtree("results")
+    shutil.move("backup", "results")
+    assert run("new") == new != old
 
 
 def test_a_killed_training_resumes_to_the_same_weights(here):

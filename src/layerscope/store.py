@@ -176,6 +176,25 @@ def require_same_samples(first: Snapshot, second: Snapshot) -> None:
             f"the samples of {first.path} and {second.path} differ in {how}. They need the same "
             "data, `samples` and `probe_seed`."
         )
+    if a == [str(i) for i in range(len(a))] and _grouped_differently(first.labels, second.labels):
+        raise InputError(
+            f"the labels of {first.path} and {second.path} differ, so their samples seem to differ "
+            "in order. Save them in one order, from a loader that does not shuffle."
+        )
+
+
+def _grouped_differently(a: list[str] | None, b: list[str] | None) -> bool:
+    """Whatever the labels are called."""
+    return bool(a and b and not len(set(a)) == len(set(b)) == len(set(zip(a, b, strict=True))))
+
+
+def require_same_layers(first: Snapshot, second: Snapshot) -> None:
+    a, b = ({f"{p}/{name}" for p in s.poolings for name in s.group[p]} for s in (first, second))
+    if a != b:
+        raise InputError(
+            f"only one of {first.path} and {second.path} holds `{min(a ^ b)}`. Name what all "
+            "files share under `layers` and `pooling`."
+        )
 
 
 def is_current(path: Path, fingerprint: str) -> bool:

@@ -1,6 +1,7 @@
 """Activations that were computed elsewhere: .npz, .safetensors or HDF5, one array per layer."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -46,10 +47,9 @@ def _datasets(path: Path) -> dict[str, np.ndarray]:
 
 
 def is_layerscope_file(path: Path) -> bool:
-    if not h5py.is_hdf5(path):
-        return False
-    with h5py.File(path, "r", locking=False) as file:
+    with suppress(OSError), h5py.File(path, "r", locking=False) as file:
         return {"format_version", "provenance", "poolings"} <= file.attrs.keys()
+    return False  # `read_arrays` says what is wrong with a file that does not open
 
 
 def as_texts(values: Any) -> list[str]:
@@ -63,8 +63,11 @@ def take_texts(arrays: dict[str, Any], names: tuple[str, ...]) -> list[str] | No
 
 
 def read_labels(path: Path) -> list[str]:
-    return (
-        as_texts(np.load(path).reshape(-1))
-        if path.suffix == ".npy"
-        else read_column(path, "label")[0]
-    )
+    if path.suffix != ".npy":
+        return read_column(path, "label")[0]
+    try:
+        return as_texts(np.load(path).reshape(-1))
+    except (ValueError, EOFError) as error:
+        raise InputError(
+            f"{path} cannot be read: {error}. Save the labels as `np.array(labels, dtype=str)`."
+        ) from None

@@ -98,7 +98,9 @@ def fitted_head(subject: Subject) -> tuple[Callable[[Batch], torch.Tensor], list
     from sklearn.linear_model import LogisticRegression
 
     spare, last = subject.spare(), subject.network.layers[-1]
-    if not subject.samples.labels or set(subject.samples.labels) - set(spare.labels or ()):
+    if len(labels := set(subject.samples.labels or ())) < 2:
+        raise InputError("this model has no loss to measure: the data has no two labels.")
+    if labels - set(spare.labels or ()):
         raise InputError(
             "this model has no head for these labels, so one must be fitted outside the probe set, "
             "but some label has no samples there. Lower `samples`, or give `model.classes`."

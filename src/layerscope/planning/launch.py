@@ -43,6 +43,7 @@ def launch(
             )
         plan.check_inputs()
         for run in plan.runs.values() if alone else ():
+            forget_absent_seeds(run)
             recheck_if_in_doubt(run)
             if not dry_run:
                 write_json(run.folder / CURRENT_METRICS, run.metrics)
@@ -58,16 +59,27 @@ def launch(
 
 
 def recheck_if_in_doubt(run: RunPlan) -> None:
-    """Snakemake does not see the files behind a manifest, and it trusts results that come without
-    its record of their settings, as moved ones do. Jobs that recheck keep all that is current."""
-    origin = locking.STATE / "origin"
-    if not origin.exists():
-        write_json(origin, uuid.uuid4().hex)
-    known = run.recheck.exists() and read_json(run.recheck)[0] == read_json(origin)
+    """Snakemake does not see the files behind a manifest, and it trusts results that its record
+    does not describe, such as moved or restored ones. So each launch leaves the same mark with
+    both. Jobs that recheck keep all that is current."""
+    marks = locking.STATE / "launches" / run.name, run.folder / "cache/launch"
+    known = all(path.exists() for path in (*marks, run.recheck))
+    known = known and read_json(marks[0]) == read_json(marks[1])
     manifests = [Path(name) for name in run.description + run.extracted]
     present = [manifest for manifest in manifests if manifest.exists()]
+    mark = uuid.uuid4().hex
     if not known or not all(map(manifest_holds, present)):
-        write_json(run.recheck, [read_json(origin), uuid.uuid4().hex])
+        write_json(run.recheck, mark)
+    for path in marks:
+        write_json(path, mark)
+
+
+def forget_absent_seeds(run: RunPlan) -> None:
+    """A seed's list of checkpoints stands beside their folder, and stays if that is moved away."""
+    for seed in run.seeds:
+        for manifest in run.trained(seed):
+            if not run.is_trained(seed):
+                Path(manifest).unlink(missing_ok=True)
 
 
 def notices(run: RunPlan) -> list[str]:

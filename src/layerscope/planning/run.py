@@ -86,7 +86,7 @@ class RunPlan:
             where = numbers.get(name), unit if numbers else None
             if revisions:
                 return Checkpoint(*where, revision=name)
-            return Checkpoint(*where, path=name, stamp=digest(stamp(Path(name))))
+            return Checkpoint(*where, path=name, stamp=digest(name, stamp(Path(name))))
 
         kept = list(numbers or names)
         return [checkpoint(name) for name in kept], [name for name in names if name not in kept]
@@ -115,9 +115,12 @@ class RunPlan:
         """The root of this run's jobs. Rewriting it has them all verify what they have kept."""
         return self.folder / "cache/recheck"
 
+    def is_trained(self, seed: int) -> bool:
+        return Path(str(self.checkpoints(seed)[-1].path)).exists()
+
     def training_inputs(self, seed: int) -> list[str]:
         """None once the seed is trained, so that a new probe set or an upgrade never touches it."""
-        if Path(str(self.checkpoints(seed)[-1].path)).exists():
+        if self.is_trained(seed):
             return []
         parts = (f"{part}.{end}" for part in ("training", "validation") for end in ("json", "npy"))
         return [*self.description, *(f"{self.folder}/cache/decoded/{part}" for part in parts)]

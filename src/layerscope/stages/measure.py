@@ -18,7 +18,7 @@ from layerscope.files import digest, manifest_files
 from layerscope.layers import evenly
 from layerscope.measuring import Row, View
 from layerscope.memo import Memo
-from layerscope.store import Snapshot, open_snapshot, require_same_samples
+from layerscope.store import Snapshot, open_snapshot, require_same_layers, require_same_samples
 from layerscope.summaries import gaps
 from layerscope.tables import tidy, write_table
 
@@ -94,6 +94,7 @@ def _chosen(
         for file in files:
             with open_snapshot(file) as snapshot:
                 require_same_samples(first, snapshot)
+                require_same_layers(first, snapshot)
                 chosen += [file] * (snapshot.keys["checkpoint"] in numbers)
     return chosen
 
