@@ -17,6 +17,7 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import KernelCenterer, scale
 
 from layerscope.metrics.probe import folds
+from layerscope.numerics.arrays import subset
 
 
 def upper(matrix):
@@ -112,14 +113,14 @@ def mutual_knn(layers):
 
 def rbf_cka(layers):
     def kernel(x):
-        squares = euclidean_distances(x[:2000].astype(float), squared=True)
+        squares = euclidean_distances(subset(x, 2000).astype(float), squared=True)
         return KernelCenterer().fit_transform(np.exp(-squares / (2 * np.median(squares)))).ravel()
 
     return upper(np.corrcoef(list(map(kernel, layers))))
 
 
 def rsa(layers):
-    distances = [pdist(x[:2000], "correlation") for x in layers]
+    distances = [pdist(subset(x, 2000), "correlation") for x in layers]
     return upper(stats.spearmanr(distances, axis=1).statistic)
 
 

@@ -139,6 +139,18 @@ def test_the_same_code_runs_on_torch_tensors(name, monkeypatch):
     pd.testing.assert_frame_equal(*(table[columns] for table in tables), rtol=1e-3, atol=2e-4)
 
 
+def test_a_repeated_sample_does_not_give_its_label_away():
+    noise, labels = np.random.default_rng(1).standard_normal((100, 200)), ["a", "b"] * 50
+    tokens = np.eye(2)[[0, 1] * 50]  # repeated in this layer alone
+    layers = {"embed": tokens, "block_01": noise}
+    once = list(probe.measure(View(layers, labels=labels), 2, 0.1))
+    twice = View({name: np.tile(x, (2, 1)) for name, x in layers.items()}, labels=labels * 2)
+    assert list(probe.measure(twice, 2, 0.1)) == [
+        row | {"note": "100 repeated samples dropped"} for row in once
+    ]
+    assert once[0]["value"] == 1 and once[1]["value"] < 0.65
+
+
 def test_decimation_finds_a_plateau_only_without_noise():
     flat = np.pad(np.random.default_rng(1).uniform(size=(2000, 2)), ((0, 0), (0, 10)))
     noisy = flat + 0.005 * np.random.default_rng(2).standard_normal(flat.shape)

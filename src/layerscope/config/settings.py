@@ -42,7 +42,7 @@ class TokenCovariance(Settings):
 
 class Kernel(Settings):
     max_samples: int = Field(2000, ge=4, le=10_000)
-    """Use the first this many samples, since every pair of them is held in memory."""
+    """Use a seeded choice of this many samples, since every pair of them is held in memory."""
 
 
 class RbfCka(Kernel):
@@ -69,7 +69,7 @@ class Projection(Settings):
     layers: Several[str] | None = None
     """Which layers to project (the first, middle and last block)."""
     max_samples: int = Field(300, ge=3, le=10_000)
-    """Project the first this many samples."""
+    """Project a seeded choice of this many samples, the same at every checkpoint."""
 
 
 class Tsne(AtLast, Projection):

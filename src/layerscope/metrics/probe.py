@@ -4,23 +4,49 @@ Features are z-scored and the penalty is `penalty` times N. Each fold's normal e
 whole sample's minus the fold's, and one solve serves the true labels and every permutation.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from layerscope.measuring import Row, View, per_layer, row
 from layerscope.numerics.arrays import Array, beside, host, namespace, require_samples, standardized
 from layerscope.numerics.intervals import Estimate, proportion
+from layerscope.numerics.neighbours import first_equal
 from layerscope.numerics.principal import narrowed
 
 FOLDS = 5
 
 
 def measure(view: View, permutations: int, penalty: float) -> Iterator[Row]:
-    def rows(x: Array) -> Iterator[Row]:
-        yield row("probe", accuracy(x, view.classes, permutations, penalty))
+    def rows(x: Array, classes: np.ndarray) -> Iterator[Row]:
+        yield row("probe", accuracy(x, classes, permutations, penalty))
 
-    return per_layer(view.layers, ["probe"], rows)
+    return without_repeats(view, ["probe"], rows)
+
+
+def without_repeats(
+    view: View, statistics: Sequence[str], compute: Callable[[Array, np.ndarray], Iterable[Row]]
+) -> Iterator[Row]:
+    """`per_layer`, counting once the samples that are the same in every layer.
+
+    A copy would give its twin's label away. Rows that only some layers repeat are real: in an
+    embedding, equal tokens are equal.
+    """
+    twins = []
+    for name in reversed(list(view.layers)):
+        twins.append(first_equal(view.layers[name]))
+        kept = np.sort(np.unique(np.column_stack(twins), axis=0, return_index=True)[1])
+        if not (repeats := len(twins[0]) - len(kept)):
+            break
+
+    def rows(x: Array) -> Iterable[Row]:
+        if not repeats or len(kept) == 1:  # constant layers have a reason of their own
+            return compute(x, view.classes)
+        found = compute(x[beside(x, kept)], view.classes[kept])
+        note = f"{repeats} repeated samples dropped"
+        return (each | {"note": each["note"] or note} for each in found)
+
+    return per_layer(view.layers, statistics, rows)
 
 
 def folds(classes: np.ndarray) -> np.ndarray:

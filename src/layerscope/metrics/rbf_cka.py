@@ -17,6 +17,7 @@ from layerscope.numerics.arrays import (
     namespace,
     require_samples,
     single,
+    subset,
 )
 from layerscope.pairs import Pairs, PairTable, per_pair
 
@@ -25,7 +26,7 @@ def measure(view: View, max_samples: int, bandwidth: float) -> PairTable:
     return per_pair(
         view,
         ["rbf_cka"],
-        lambda x: kernel(x[:max_samples], bandwidth),
+        lambda x: kernel(subset(x, max_samples), bandwidth),
         compare,
         held=lambda n, _: 4 * min(n, max_samples) ** 2,
     )

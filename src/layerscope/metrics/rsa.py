@@ -16,6 +16,7 @@ from layerscope.numerics.arrays import (
     magnitude,
     require_samples,
     row_dots,
+    subset,
     uncentred,
 )
 from layerscope.pairs import Pairs, PairTable, per_pair
@@ -25,7 +26,7 @@ def measure(view: View, max_samples: int) -> PairTable:
     return per_pair(
         view,
         ["rsa"],
-        lambda x: ranks(x[:max_samples]),
+        lambda x: ranks(subset(x, max_samples)),
         compare,
         held=lambda n, _: 4 * min(n, max_samples) ** 2,
     )

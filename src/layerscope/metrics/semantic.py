@@ -21,7 +21,7 @@ import numpy as np
 from scipy.spatial.distance import pdist
 
 from layerscope.errors import Undefined
-from layerscope.measuring import Row, View, attempt, per_layer, row
+from layerscope.measuring import Row, View, attempt, row
 from layerscope.metrics import cka, probe, twonn
 from layerscope.numerics.arrays import Array, beside, centred, host
 from layerscope.numerics.dimension import linked_error
@@ -34,8 +34,8 @@ PERMUTATIONS = 4
 
 
 def measure(view: View, neighbours: int, penalty: float) -> Iterator[Row]:
-    def rows(x: Array) -> Iterator[Row]:
-        classes, y, rng = view.classes, host(centred(x)), np.random.default_rng(0)
+    def rows(x: Array, classes: np.ndarray) -> Iterator[Row]:
+        y, rng = host(centred(x)), np.random.default_rng(0)
         shuffled = [rng.permutation(classes) for _ in range(PERMUTATIONS * view.intervals)]
         yield row("probe", attempt(probe.accuracy, x, classes, len(shuffled), penalty))
         yield row("purity", attempt(purity, x, classes, neighbours))
@@ -50,7 +50,7 @@ def measure(view: View, neighbours: int, penalty: float) -> Iterator[Row]:
             yield row(name, Estimate.around(value, margins[i], chances[i], note, (0, math.inf)))
         yield row("class_dimension", attempt(class_dimension, x, classes, shuffled[:1]))
 
-    return per_layer(view.layers, STATISTICS, rows)
+    return probe.without_repeats(view, STATISTICS, rows)
 
 
 def purity(x: Array, classes: np.ndarray, neighbours: int) -> Estimate:

@@ -114,6 +114,15 @@ def row_dots(x: Array, y: Array) -> Array:
     return namespace(x).linalg.vecdot(x, y)
 
 
+def some_rows(count: int, most: int) -> np.ndarray:
+    """A seeded choice, in order. The first rows of a file sorted by label would be one class."""
+    return np.sort(np.random.default_rng(0).permutation(count)[:most])
+
+
+def subset(x: Array, most: int) -> Array:
+    return x if len(x) <= most else x[beside(x, some_rows(len(x), most))]
+
+
 def shuffled_features(x: Array) -> Array:
     """Each column in its own random order: the same values, with no structure between them."""
     columns = np.random.default_rng(0).permuted(np.ascontiguousarray(host(x).T), axis=1)

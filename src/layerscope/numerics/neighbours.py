@@ -25,15 +25,22 @@ GPU_TILE = 16384
 GATHER = 2**16
 
 
-def distinct_rows(x: Array) -> Array:
-    """The first of each set of equal rows, in their order."""
+def first_equal(x: Array) -> np.ndarray:
+    """For each row, the index of the first that equals it."""
     few = host(x[:, :: max(x.shape[1] // 8, 1)]) + 0.0  # adding zero turns -0.0 into 0.0
     hashes = np.sort(np.ascontiguousarray(few).view(np.uint32).sum(axis=1, dtype=np.uint64))
     if (hashes[1:] != hashes[:-1]).all():
-        return x
+        return np.arange(len(x))
     plain = np.ascontiguousarray(host(x) + 0.0)
-    _, first = np.unique(plain.view(f"V{plain[0].nbytes}").ravel(), return_index=True)
-    return x[beside(x, np.sort(first))]
+    whole_rows = plain.view(f"V{plain[0].nbytes}").ravel()
+    _, first, kind = np.unique(whole_rows, return_index=True, return_inverse=True)
+    return first[kind]
+
+
+def distinct_rows(x: Array) -> Array:
+    """The first of each set of equal rows, in their order."""
+    is_first = first_equal(x) == np.arange(len(x))
+    return x if is_first.all() else x[beside(x, is_first)]
 
 
 def nearest(x: Array, k: int) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 from layerscope.errors import OUTSIZED
 from layerscope.layers import blocks, evenly, select
 from layerscope.measuring import Row, View, per_layer, row
-from layerscope.numerics.arrays import Array, beside, centred, outsized
+from layerscope.numerics.arrays import Array, beside, centred, outsized, some_rows
 from layerscope.numerics.intervals import Estimate
 
 
@@ -26,11 +26,11 @@ def project(
     names = select(layers, view.layers) if layers else evenly(blocks(view.layers), 3)
 
     def rows(x: Array) -> Iterator[Row]:
-        x = x[:max_samples]
-        kept = np.flatnonzero(~outsized(x))
+        shown = some_rows(len(x), max_samples)
+        kept = shown[~outsized(x[beside(x, shown)])]
         embedded, facts = embed(centred(x[beside(x, kept)]))
         points = dict(zip(kept.tolist(), embedded.round(4).tolist(), strict=True))
-        for i in range(len(x)):
+        for i in shown.tolist():
             first, second = points.get(i, (math.nan, math.nan))
             found = Estimate(first, note="" if i in points else OUTSIZED)
             yield row(
