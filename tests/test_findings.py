@@ -269,3 +269,44 @@ def test_a_gap_in_the_layers_is_no_dip():
     kept = ~rows[["layer_a", "layer_b"]].isin(["block_05", "block_06"]).any(axis=1)
     found = findings({"cka": rows[kept]}).set_index("claim").loc[["cka_dips", "dip_at_blocks_4_5"]]
     assert set(found["verdict"]) == {"inconclusive"} and "skips blocks" in found["detail"].iloc[0]
+
+
+def test_an_undefined_block_in_the_middle_is_no_dip():
+    rows = similarity("cka", lambda e, a, b: np.nan if 4 in (a, b) else 0.9 - (a == 5) / 5)["cka"]
+    rows.loc[rows["value"].isna(), "note"] = "block_04: constant"
+    found = verdicts({"cka": rows}).loc["cka_dips"]
+    assert found["verdict"] == "inconclusive" and "block_04: constant" in found["detail"]
+
+
+@pytest.mark.parametrize("epoch, level", [(10, 2), (1, 30)])
+def test_a_block_that_drops_out_is_no_trend(epoch, level):
+    found = verdicts(dimension(lambda e, b: 10 if b != 3 else np.nan if e == epoch else level))
+    assert found.loc["dimension_rises", "effect"] == 0
+    assert "without 12% that are at times undefined" in found.loc["dimension_rises", "detail"]
+
+
+@pytest.mark.parametrize(
+    "curve, verdict",
+    [
+        ((8, 10, 14, 2), "not supported"),
+        ((2, 3, 6, 14), "not supported"),
+        ((2, 8, 9, 9), "supported"),
+    ],
+)
+def test_the_halves_of_training_are_halves_on_any_schedule(curve, verdict):
+    rows = table({"twonn": lambda e, b: dict(zip((1, 2, 4, 6), curve, strict=True)).get(e, 0)})
+    rows = rows[rows["checkpoint"].isin([1, 2, 4, 6])]
+    rows["checkpoint"] = rows["checkpoint"].replace({2: 10, 4: 100, 6: 1000})
+    assert verdicts({"twonn": rows}).loc["dimension_levels_off", "verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        separable(lambda e, b: np.nan if b == 8 else 0.98)["separability"],
+        separable(lambda e, b: 0.99)["separability"].assign(chance=0.97),
+    ],
+    ids=["the last block has no value", "no score could pass"],
+)
+def test_separability_that_cannot_be_judged(rows):
+    assert verdicts({"separability": rows}).loc["separable_in_2d", "verdict"] == "inconclusive"

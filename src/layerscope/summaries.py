@@ -4,9 +4,10 @@ from itertools import pairwise
 
 import pandas as pd
 
-from layerscope.errors import CONSTANT, OUTSIZED
+from layerscope.errors import CONSTANT, OUTSIZED, Undefined
 from layerscope.layers import blocks
 
+MOMENT = ["seed", "checkpoint", "unit", "pooling"]
 NUMBERS = ["value", "low", "high", "chance"]
 
 
@@ -32,6 +33,16 @@ def gaps(name: str, table: pd.DataFrame) -> list[str]:
     return [f"{name}: {count} values are undefined; {notes.mode()[0]}."] if len(notes) else []
 
 
+def why_undefined(rows: pd.DataFrame) -> str:
+    return next(iter(rows["note"][rows["note"] != ""]), "no values")
+
+
+def require_values(rows: pd.DataFrame) -> pd.DataFrame:
+    if rows["value"].isna().all():
+        raise Undefined(why_undefined(rows))
+    return rows
+
+
 def layers_of(table: pd.DataFrame) -> list[str]:
     names = table["layer" if "layer" in table else "layer_a"]
     return [name for name in names.unique() if name]
@@ -46,10 +57,33 @@ def of_blocks(table: pd.DataFrame) -> pd.DataFrame:
     return table[a.isin(names) & b.isin(names) & (a != b)]
 
 
+def _steady(rows: pd.DataFrame) -> pd.Series:
+    """Whether a row's block or pair has a value at every checkpoint where any has one."""
+
+    def throughout(flags: pd.Series, keys: list[str], how: str) -> pd.Series:
+        groups = [rows[key] for key in ("seed", "pooling", *keys) if key in rows]
+        return flags.groupby(groups, dropna=False).transform(how)
+
+    defined = rows["value"].notna()
+    excused = ~throughout(defined, ["checkpoint"], "any")
+    return throughout(defined | excused, ["layer", "layer_a", "layer_b"], "all")
+
+
 def block_mean(table: pd.DataFrame) -> pd.DataFrame:
-    """The mean over blocks. Averaging the bounds assumes the worst: that their errors all agree."""
-    keys = ["seed", "checkpoint", "unit", "pooling"]
-    return of_blocks(table).groupby(keys, dropna=False, sort=False)[NUMBERS].mean().reset_index()
+    """The mean over the same blocks at each checkpoint, or one that drops out would be a trend.
+
+    Averaging the bounds assumes the worst: that their errors all agree.
+    """
+    rows = of_blocks(table)
+    groups = rows[_steady(rows)].groupby(MOMENT, dropna=False, sort=False)[NUMBERS]
+    complete = groups.count().eq(groups.size(), axis=0)
+    return groups.mean().where(complete).reset_index()
+
+
+def left_out(table: pd.DataFrame) -> str:
+    """What `block_mean` does without, if anything."""
+    steady = _steady(of_blocks(table))
+    return "" if steady.all() else f"without {1 - steady.mean():.0%} that are at times undefined"
 
 
 def adjacent(table: pd.DataFrame) -> pd.DataFrame:

@@ -106,6 +106,9 @@ def curve(
 ) -> None:
     """Values with their band, and their chance level as a dotted line."""
     x = np.asarray(x, float)
+    if len(x) == 1:  # a band or a dotted line through one point would have no width
+        x, rows = x + np.array([-0.2, 0, 0.2]), rows.iloc[[0, 0, 0]]
+        style |= {"markevery": [1], "marker": "o", "linestyle": ""}
     style.setdefault("marker", "o" if len(x) <= 40 else "")
     ax.plot(x, rows["value"], color=colour, label=label, **style)
     if (rows["high"] > rows["low"]).any():
@@ -177,9 +180,8 @@ class Canvas:
                 entries.values(), entries.keys(), loc="outside lower center", ncols=columns
             )
 
-    def explain(self, ax: Axes, rows: pd.DataFrame) -> None:
+    def explain(self, ax: Axes, reason: str) -> None:
         """In place of a panel that has no values, say why."""
-        reason = next(iter(rows["note"][rows["note"] != ""]), "no values")
         ax.text(
             0.5,
             0.5,

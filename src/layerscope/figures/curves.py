@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from layerscope import summaries
+from layerscope.errors import Undefined
 from layerscope.figures.canvas import (
     Canvas,
     curve,
@@ -21,7 +22,16 @@ from layerscope.figures.canvas import (
     time_axis,
     title,
 )
-from layerscope.summaries import at_last, block_mean, layers_of, of, over_seeds
+from layerscope.summaries import (
+    at_last,
+    block_mean,
+    layers_of,
+    left_out,
+    of,
+    over_seeds,
+    require_values,
+    why_undefined,
+)
 
 Panels = list[tuple[str, str]]
 """Statistics and their axis labels."""
@@ -50,7 +60,7 @@ def by_layer(canvas: Canvas, table: pd.DataFrame, panels: Panels, close_up: bool
     ):
         rows, chance = _without_far_chance(of(last, name)) if close_up else (of(last, name), "")
         if rows["value"].isna().all():
-            canvas.explain(ax, rows)
+            canvas.explain(ax, why_undefined(rows))
             ax.set_title(label)
             continue
         for colour, entry, pooled in _poolings(rows):
@@ -63,6 +73,12 @@ def by_layer(canvas: Canvas, table: pd.DataFrame, panels: Panels, close_up: bool
             ax.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         log_if_wide(ax, rows)
     canvas.legend(table)
+
+
+def _mean_chance(rows: pd.DataFrame, x: str) -> pd.Series:
+    """Over all layers at each x, though they need not share their values of x."""
+    levels = rows.astype({x: float}).pivot_table("chance", x, "layer")
+    return levels.interpolate("index", limit_direction="both").mean(axis=1)
 
 
 def _line_per_layer(
@@ -88,7 +104,7 @@ def _line_per_layer(
                 marker="",
                 linewidth=1,
             )
-        chance = rows.groupby(x)["chance"].mean().dropna()
+        chance = _mean_chance(rows, x)
         if len(chance):
             ax.plot(chance.index.to_numpy(float), chance, color="0.3", linestyle=":", gid="chance")
         ax.set(ylabel=label, title=pooling_name(rows["pooling"].iloc[0]))
@@ -98,11 +114,15 @@ def _line_per_layer(
 
 
 def _split(table: pd.DataFrame, panels: Panels) -> list[tuple[str, pd.DataFrame]]:
-    return [
+    groups = [
         (label, rows)
         for name, label in panels
         for _, rows in of(table, name).groupby("pooling", sort=False)
+        if rows["value"].notna().any()
     ]
+    if not groups:
+        raise Undefined(why_undefined(table))
+    return groups
 
 
 def by_checkpoint(
@@ -132,7 +152,8 @@ def spectra(canvas: Canvas, table: pd.DataFrame) -> None:
 
 
 def scale(canvas: Canvas, table: pd.DataFrame) -> None:
-    groups = _split(at_last(table).dropna(subset="value"), [("dimension_scale", "TwoNN dimension")])
+    groups = _split(at_last(table), [("dimension_scale", "TwoNN dimension")])
+    groups = [(label, rows.dropna(subset="value")) for label, rows in groups]
     for ax, rows in _line_per_layer(canvas, groups, "samples", layers_of(table)):
         ax.set(
             xscale="log", xlabel="Samples per estimate", title=title(ax.get_title(), moment(rows))
@@ -147,20 +168,23 @@ def by_distance(canvas: Canvas, table: pd.DataFrame) -> None:
 
 
 def mean_by_checkpoint(canvas: Canvas, table: pd.DataFrame, statistic: str, label: str) -> None:
-    [ax] = canvas.panels(1)
-    for colour, entry, rows in _poolings(block_mean(of(table, statistic))):
+    [ax], pairs = canvas.panels(1), of(table, statistic)
+    if (means := block_mean(pairs))["value"].isna().all():
+        raise Undefined("no two blocks have a value at every checkpoint")
+    for colour, entry, rows in _poolings(means):
         line = over_seeds(rows, "checkpoint")
         curve(ax, line.index, line, colour, entry)
     time_axis(ax, table)
-    ax.set(ylabel=label, title="mean over pairs of blocks")
+    ax.set(ylabel=label, title=f"mean over pairs of blocks\n{left_out(pairs)}".strip())
     canvas.legend(table)
 
 
 def adjacent(canvas: Canvas, table: pd.DataFrame, statistic: str, label: str) -> None:
     [ax], layers = canvas.panels(1, size=(3.4, 3.0)), layers_of(table)
     if len(layers) < 2:
-        return canvas.explain(ax, table.assign(note="there is only one layer"))
-    rows, chance = _without_far_chance(summaries.adjacent(at_last(of(table, statistic))))
+        raise Undefined("there is only one layer")
+    rows = require_values(summaries.adjacent(at_last(of(table, statistic))))
+    rows, chance = _without_far_chance(rows)
     for colour, entry, pooled in _poolings(rows):
         line = over_seeds(pooled, "layer").reindex(layers[1:])
         curve(ax, range(len(layers) - 1), line, colour, entry)

@@ -12,8 +12,9 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from layerscope.errors import InputError, unknown
+from layerscope.errors import InputError, Undefined, unknown
 from layerscope.figures.canvas import Canvas
+from layerscope.summaries import require_values
 
 FALLBACK_FONTS = (
     "Noto Sans CJK SC",
@@ -90,10 +91,12 @@ def draw(
         _require_font()
         figure = StyledFigure(layout="constrained")
         figure.look, canvas = look, Canvas(figure, look["cmap"], folder)
-        if table["value"].notna().any():
-            getattr(import_module(f"layerscope.figures.{module}"), name)(canvas, table, **options)
-        else:
-            canvas.explain(canvas.panels(1)[0], table)
+        plot = getattr(import_module(f"layerscope.figures.{module}"), name)
+        try:
+            plot(canvas, require_values(table), **options)
+        except Undefined as reason:
+            figure.clear()
+            canvas.explain(canvas.panels(1)[0], str(reason))
         _adjust(figure, look)
     return figure
 

@@ -12,7 +12,7 @@ from layerscope.figures.canvas import (
     pooling_name,
     title,
 )
-from layerscope.summaries import at_last, layers_of, of, over_seeds
+from layerscope.summaries import at_last, layers_of, of, over_seeds, require_values
 
 FORMS = {
     "_raw": "As in the post",
@@ -29,7 +29,7 @@ CONTROLS = {
 def _with_controls(
     ax: Axes, table: pd.DataFrame, controls: pd.DataFrame | None, statistic: str
 ) -> None:
-    rows, layers = at_last(of(table, statistic)), layers_of(table)
+    rows, layers = require_values(at_last(of(table, statistic))), layers_of(table)
 
     def line(own: pd.DataFrame) -> pd.DataFrame:
         return over_seeds(own, "layer").reindex(layers)

@@ -5,7 +5,7 @@ import pandas as pd
 import seaborn as sns
 
 from layerscope.figures.canvas import Canvas, curve, moment, plain_log, time_axis
-from layerscope.summaries import at_last, first_seed, of, over_seeds
+from layerscope.summaries import at_last, first_seed, of, over_seeds, why_undefined
 
 LABELS = {
     "hessian_eigenvalue": "Largest Hessian eigenvalues",
@@ -20,7 +20,7 @@ def curvature(canvas: Canvas, table: pd.DataFrame) -> None:
     for ax, (name, label) in zip(canvas.panels(4, 2), LABELS.items(), strict=True):
         rows = of(numbered, name)
         if rows["value"].isna().all():
-            canvas.explain(ax, rows)
+            canvas.explain(ax, why_undefined(rows))
             continue
         for i, (rank, own) in enumerate(rows.groupby("rank")):
             line = over_seeds(own, "checkpoint")

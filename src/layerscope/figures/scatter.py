@@ -9,9 +9,18 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from layerscope.errors import Undefined
 from layerscope.figures.canvas import Canvas, clipped, moment, pooling_name, title
 from layerscope.layers import blocks, evenly
-from layerscope.summaries import at_last, first_seed, layers_of, of, over_seeds
+from layerscope.summaries import (
+    at_last,
+    first_seed,
+    layers_of,
+    of,
+    over_seeds,
+    require_values,
+    why_undefined,
+)
 
 MOST_LABELS = 30
 
@@ -21,7 +30,7 @@ def _last_of(table: pd.DataFrame, statistic: str) -> pd.DataFrame:
 
 
 def by_label(canvas: Canvas, table: pd.DataFrame, axis: str) -> None:
-    rows = _last_of(table, table["statistic"].iloc[0])
+    rows = require_values(_last_of(table, table["statistic"].iloc[0]))
     labels = sorted(rows.dropna(subset="value")["label"].unique())
     palette = (
         sns.color_palette()
@@ -39,7 +48,7 @@ def by_label(canvas: Canvas, table: pd.DataFrame, axis: str) -> None:
         points = own.dropna(subset="value")
         ax.set_title(title(clipped(str(layer)), pooling_name(str(pooling))))
         if points.empty:
-            canvas.explain(ax, own)
+            canvas.explain(ax, why_undefined(own))
             continue
         for label, alike in points.groupby("label"):
             colour, marker = marks[label]
@@ -55,7 +64,7 @@ def by_label(canvas: Canvas, table: pd.DataFrame, axis: str) -> None:
         if left_out := len(own) - len(points):
             x += f"\n{left_out} outsized left out"
         ax.set(xlabel=f"{axis} 1{x}", ylabel=f"{axis} 2{y}")
-    canvas.figure.suptitle(moment(rows))
+    canvas.figure.suptitle(title(moment(rows), f"{max(len(own) for _, own in groups):,} samples"))
     if 1 < len(labels) <= MOST_LABELS:
         handles = [
             Line2D([], [], color=colour, marker=marker, linestyle="", markersize=5)
@@ -120,7 +129,7 @@ def trajectories(canvas: Canvas, table: pd.DataFrame) -> None:
     rows = _last_of(table, "trajectory")
     [ax] = canvas.panels(1, size=(4.4, 3.4))
     if rows.empty:
-        return canvas.explain(ax, table.assign(note="no two layers have the same tokens and width"))
+        raise Undefined("no two layers have the same tokens and width")
     for _, path in rows.groupby("position"):
         ax.plot(path["value"], path["y"], color="0.8", linewidth=0.5, zorder=1)
     ax.scatter(

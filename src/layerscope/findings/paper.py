@@ -7,26 +7,25 @@ import pandas as pd
 
 from layerscope.findings import transition
 from layerscope.findings.verdicts import Claim, Effect, Evidence, beyond_luck, correlation, enough
-from layerscope.summaries import block_mean
+from layerscope.summaries import block_mean, left_out
 
 
 def change(e: Evidence, table: str, statistic: str, sign: int = 1) -> Effect:
-    rows = e.through_training(table, statistic)
-    every = block_mean(e.rows(table, statistic))
+    rows, every = e.through_training(table, statistic), e.rows(table, statistic)
     draws = e.draws(rows)
-    shown = pd.concat([every[every["checkpoint"] == 0], rows.iloc[[0, -1]]])
-    detail = ", ".join(f"{r.value:.3g} at {r.unit} {r.checkpoint}" for r in shown.itertuples())
-    return Effect(sign * (draws[:, -1] - draws[:, 0]), detail)
+    shown = pd.concat([block_mean(every[every["checkpoint"] == 0]), rows.iloc[[0, -1]]])
+    details = [f"{r.value:.3g} at {r.unit} {r.checkpoint}" for r in shown.itertuples()]
+    details.append(left_out(e.trained(table, statistic)))
+    return Effect(sign * (draws[:, -1] - draws[:, 0]), ", ".join(filter(None, details)))
 
 
 def levels_off(e: Evidence) -> Effect:
     rows = e.through_training("twonn", "twonn", 3)
     numbers, draws = rows["checkpoint"].to_numpy(float), e.draws(rows)
-    middle = 1 + int(np.abs(numbers[1:-1] - (numbers[0] + numbers[-1]) / 2).argmin())
-    early, late = draws[:, middle] - draws[:, 0], draws[:, -1] - draws[:, middle]
-    pace = (numbers[middle] - numbers[0]) / (numbers[-1] - numbers[middle])
+    midway = np.array([np.interp((numbers[0] + numbers[-1]) / 2, numbers, each) for each in draws])
+    early, late = midway - draws[:, 0], draws[:, -1] - midway
     return Effect(
-        early - 2 * pace * np.abs(late),
+        early - 2 * np.abs(late),
         f"{early[0]:+.2f} in the first half, {late[0]:+.2f} in the second",
     )
 
@@ -184,7 +183,8 @@ CLAIMS = (
         "dimension_levels_off",
         _paper("4.3"),
         "Having risen, dimension levels off.",
-        "The rise in the first half of training, minus twice the change in the second, is above 0.",
+        "The rise in the first half of training, minus twice the change in the second, is above 0. "
+        "The midpoint is interpolated between checkpoints.",
         "twonn_by_epoch",
         ("twonn",),
         levels_off,

@@ -1,6 +1,8 @@
 """The claims of the post on in-context geometry."""
 
+from layerscope.errors import Undefined
 from layerscope.findings.verdicts import Claim, Effect, Evidence
+from layerscope.summaries import require_values
 
 SEPARABILITY = "pairwise_with_intercept"
 SOURCE = "the post"
@@ -28,8 +30,10 @@ def one_dimensional(e: Evidence) -> Effect:
 
 
 def separable(e: Evidence) -> Effect:
-    last = e.through_depth("separability", SEPARABILITY).iloc[-1:]
+    last = require_values(e.at_every_block("separability", SEPARABILITY).iloc[-1:])
     chance = last["chance"].iloc[0]
+    if chance + 0.05 >= 1:
+        raise Undefined(f"chance is {chance:.2f}: some labels have too few samples")
     return Effect(e.mean(last), f"chance is {chance:.2f}", max(0.9, chance + 0.05))
 
 

@@ -20,7 +20,7 @@ from layerscope.findings.verdicts import (
 )
 from layerscope.layers import follows
 from layerscope.numerics.intervals import Z95, proportion
-from layerscope.summaries import adjacent
+from layerscope.summaries import adjacent, why_undefined
 
 LEAST_DEPTH = 0.02
 
@@ -36,9 +36,13 @@ class Dip(NamedTuple):
 
 
 def neighbours(e: Evidence, table: str) -> pd.DataFrame:
-    rows = enough(adjacent(e.through_depth(table, table)), 3, "pairs of adjacent blocks")
-    if not all(map(follows, rows["layer_b"], rows["layer_a"])):
+    every = adjacent(e.at_every_block(table, table))
+    if not all(map(follows, every["layer_b"], every["layer_a"])):
         raise Undefined("`layers` skips blocks, and a gap would pass for a dip")
+    rows = enough(every, 3, "pairs of adjacent blocks")
+    if list(rows["layer_a"][1:]) != list(rows["layer_b"][:-1]):
+        reason = why_undefined(every[every["value"].isna()])
+        raise Undefined(f"a gap would pass for a dip; {reason}")
     return rows
 
 

@@ -38,13 +38,21 @@ class Evidence:
             raise Undefined(f"`{statistic}` has no values")
         return rows
 
+    def trained(self, table: str, statistic: str) -> pd.DataFrame:
+        """Checkpoint 0 is untrained, and the paper starts after it."""
+        rows = self.rows(table, statistic)
+        return rows[rows["checkpoint"].fillna(0) > 0]
+
     def through_training(self, table: str, statistic: str, least: int = 2) -> pd.DataFrame:
-        """The mean over blocks. Checkpoint 0 is untrained, and the paper starts after it."""
-        means = block_mean(self.rows(table, statistic))
-        return enough(means[means["checkpoint"].fillna(0) > 0], least, "trained checkpoints")
+        """The mean over blocks."""
+        return enough(block_mean(self.trained(table, statistic)), least, "trained checkpoints")
 
     def through_depth(self, table: str, statistic: str, least: int = 1) -> pd.DataFrame:
-        return enough(of_blocks(at_last(self.rows(table, statistic))), least, "blocks")
+        return enough(self.at_every_block(table, statistic), least, "blocks")
+
+    def at_every_block(self, table: str, statistic: str) -> pd.DataFrame:
+        """At the last checkpoint, with the blocks that have no value."""
+        return of_blocks(at_last(self.rows(table, statistic)))
 
     def draws(self, rows: pd.DataFrame, widen: float = 1) -> np.ndarray:
         value, low, high = (rows[name].to_numpy(float) for name in ("value", "low", "high"))

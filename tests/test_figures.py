@@ -1,0 +1,57 @@
+"""On odd but real runs, a figure shows values or says why it has none."""
+
+import numpy as np
+import pytest
+from support import run_stages
+
+import layerscope as ls
+
+METRICS = ["cka", "svcca", "rsa", "twonn", "dimension_scale", "spectrum", "pca", "separability"]
+
+
+def noise(count, names=("block_01", "block_02", "block_03")):
+    rng = np.random.default_rng(count)
+    return {name: rng.standard_normal((count, 8)) for name in names}
+
+
+def run(*checkpoints, metrics=METRICS):
+    for step, layers in enumerate(checkpoints, 1):
+        np.savez(f"step_{step}.npz", **layers, label=np.arange(len(layers["block_01"])) % 2)
+    plan = run_stages({"activations": "*.npz", "metrics": metrics})
+    return plan, ls.load(plan.folder)
+
+
+def says_something(ax):
+    drawn = any(np.isfinite(line.get_xydata()).all(axis=1).any() for line in ax.lines)
+    points = any(len(each.get_offsets()) > 1 for each in ax.collections)
+    return drawn or points or ax.images or any("Undefined" in t.get_text() for t in ax.texts)
+
+
+@pytest.mark.parametrize(
+    "checkpoints",
+    [
+        [noise(60), {name: np.ones((60, 8)) for name in noise(60)}],
+        [noise(60, ("embed", "block_01"))] * 2,
+        [noise(5)] * 2,
+    ],
+    ids=["collapsed at the end", "one block", "five samples"],
+)
+def test_no_panel_is_blank(here, checkpoints):
+    plan, results = run(*checkpoints)
+    for name in plan.figures:
+        panels = [ax for ax in results.plot(name).axes if ax.get_label() != "<colorbar>"]
+        assert all(map(says_something, panels)), name
+
+
+def test_a_lone_layer_shows_its_interval(here):
+    [ax] = run(noise(60, ["block_01"]), metrics=["twonn"])[1].plot("twonn_by_layer").axes
+    [band] = ax.collections
+    assert np.ptp(band.get_paths()[0].vertices, axis=0).all()
+
+
+def test_chance_is_over_all_layers_though_their_samples_differ_in_count(here):
+    layers = noise(400, ["block_01", "block_02"])
+    layers["block_02"][:, 2:] = layers["block_02"][:50] = 0
+    ax = run(layers, metrics=["dimension_scale"])[1].plot("dimension_scale").axes[0]
+    [chance] = (line.get_ydata() for line in ax.lines if line.get_gid() == "chance")
+    assert ((chance > 3.5) & (chance < 6.5)).all()  # between the layers' 2 and 8
