@@ -26,5 +26,13 @@ def close(found, expected):
     )
 
 
+def close_as_float32_allows(found, exact, rounded):
+    """Pythia's last block magnifies rounding to 1e-4, by an amount that depends on the processor.
+    So the allowance beyond 1e-5 is set by how far a plain float32 pass lands from float64."""
+    exact, rounded = np.asarray(exact), np.asarray(rounded)
+    allowed = 1e-5 * np.abs(exact).max() + 4 * np.abs(rounded - exact).max()
+    np.testing.assert_allclose(found, exact, atol=allowed)
+
+
 def block_values(layers):
     return [x for name, x in layers.items() if name.startswith("block_")]

@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 import transformers
-from hooks import block_values, close, hooked
+from hooks import block_values, close, close_as_float32_allows, hooked
 from PIL import Image
 from support import (
     DINO,
@@ -109,18 +109,22 @@ def test_batched_texts_equal_hooks_on_single_ones(here, name, blocks):
         for each in file["sample_id"]
     ]
     assert len({inputs["input_ids"].shape[1] for inputs in singles}) > 2
-    outputs = [hooked(model, model.get_submodule(blocks), **inputs) for inputs in singles]
-    one, position = ("cls", 0) if name == DISTILBERT else ("last", -1)
-    for i, (mean, single) in enumerate(
-        zip(block_values(file["mean"]), block_values(file[one]), strict=True)
-    ):
-        close(mean, [y[i][0, 1:].mean(0) for y in outputs])
-        close(single, [y[i][0, position] for y in outputs])
+    modules = [*model.get_submodule(blocks)]
+    names = [layer for layer in file["mean"] if layer.startswith("block_")]
     if name != DISTILBERT:
+        modules.append(model.ln_f if name == GPT2 else model.final_layer_norm)
+        names.append("final_norm")
         with torch.no_grad():
             states = model(**singles[0], output_hidden_states=True).hidden_states
         close(file["last"]["embed"][0], states[0][0, -1])
-        close(file["last"]["final_norm"][0], states[-1][0, -1])
+    assert len(names) == len(modules)
+    plain = [hooked(model, modules, **inputs) for inputs in singles]
+    outputs = [hooked(model.double(), modules, **inputs) for inputs in singles]
+    one = {"cls": slice(1)} if name == DISTILBERT else {"last": slice(-1, None)}
+    for pooling, tokens in (one | {"mean": slice(1, None)}).items():
+        for i, layer in enumerate(names):
+            rounded, exact = ([y[i][0, tokens].mean(0) for y in ys] for ys in (plain, outputs))
+            close_as_float32_allows(file[pooling][layer], exact, rounded)
     if name == PYTHIA:
         close(
             file["tokens"]["block_03"]["feature_covariance"],
