@@ -21,8 +21,8 @@ STORED = [
 ]
 
 
-def versus(shape, metric, ours, peer, error):
-    mine, theirs = cost(ours), cost(peer)
+def versus(shape, metric, ours, peer, error, **options):
+    mine, theirs = cost(ours, **options), cost(peer, **options)
     line(
         shape, metric, mine, theirs, ratio(theirs, mine), f"{error(mine.result, theirs.result):.0e}"
     )
@@ -36,6 +36,7 @@ def largest_gap(a, b):
 def all_three(shape, layers):
     xs = list(layers.values())
     long = len(xs[0]) > 5000
+    budget = 60 if long else 3  # in a single call, the side that goes first pays for fresh memory
     # pytorch-cka computes the debiased estimator in float32, so the error is from float64.
     cka = versus(
         shape,
@@ -43,9 +44,10 @@ def all_three(shape, layers):
         lambda: ls.cka_matrix(layers),
         lambda: (peers.feature_space_cka if long else peers.pytorch_cka)(xs),
         lambda ours, _: max(abs(ours.iloc[0, i] - reference.cka(xs[0], xs[i])) for i in (1, -1)),
+        budget=budget,
     )
     if long:
-        bare = cost(lambda: peers.bare_cka_products(xs))
+        bare = cost(lambda: peers.bare_cka_products(xs), budget)
         line(shape, "CKA, beside its bare products", cka, bare, ratio(bare, cka), "")
     svcca = versus(
         shape,

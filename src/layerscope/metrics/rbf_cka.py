@@ -35,14 +35,25 @@ def measure(view: View, max_samples: int, bandwidth: float) -> PairTable:
 def kernel(x: Array, bandwidth: float) -> Array:
     require_samples(len(x), 3, "CKA")
     xp, y = namespace(x), centred(x)
-    gram = y @ y.T
-    squares = (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clip(0)
-    median = float(np.median(host(squares)))
-    if median <= 1e-12 * float(squares.max()):
+    k = y @ y.T  # in place from here: first minus half the squared distances, then the kernel
+    halves = k.diagonal() / 2
+    k -= halves
+    k -= halves[:, None]
+    median = -_median(host(k))
+    if median <= -1e-12 * float(k.min()):
         raise Undefined("most samples are equal, so the median distance is zero")
-    k = xp.exp(squares / (-2 * bandwidth**2 * median))
-    means = k.mean(axis=0)
-    return single(k - means - means[:, None] + means.mean())
+    k /= 2 * bandwidth**2 * median
+    means = xp.exp(k, out=k).mean(axis=0)
+    k -= means
+    k -= (means - means.mean())[:, None]
+    return single(k)
+
+
+def _median(values: np.ndarray) -> float:
+    """`np.median` partitions at several places, which NumPy does without its vector routine."""
+    middle = values.size // 2
+    ordered = np.partition(values, middle, axis=None)
+    return float(ordered[middle] + ordered[: values.size - middle].max()) / 2
 
 
 def compare(centred_kernels: list[Array]) -> list[Pairs]:
