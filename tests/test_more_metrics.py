@@ -60,12 +60,14 @@ def nearest(x, k):
     return NearestNeighbors(n_neighbors=k).fit(x).kneighbors(return_distance=False)
 
 
-def test_rbf_cka():
+@pytest.mark.parametrize("count", [6, 7, len(X)])  # the median of an odd and an even number
+def test_rbf_cka(count):
+    layers = {"x": X[:count], "y": Y[:count]}
     kernels = [
         np.exp(-d / (2 * 0.8**2 * np.median(d)))
-        for d in (cdist(a, a, "sqeuclidean") for a in (X, Y))
+        for d in (cdist(a, a, "sqeuclidean") for a in layers.values())
     ]
-    assert x_with_y(rbf_cka.measure(VIEW, 2000, 0.8)) == pytest.approx(
+    assert x_with_y(rbf_cka.measure(View(layers), 2000, 0.8)) == pytest.approx(
         reference.alignment(*kernels), abs=1e-6
     )
 
