@@ -25,8 +25,6 @@ def curvature(canvas: Canvas, table: pd.DataFrame) -> None:
         for i, (rank, own) in enumerate(rows.groupby("rank")):
             line = over_seeds(own, "checkpoint")
             curve(ax, line.index, line, f"C{i}", f"eigenvalue {rank:g}" if rank else None)
-            if len(line) == 1:
-                ax.vlines(line.index, line["low"], line["high"], color=f"C{i}")
         time_axis(ax, numbered)
         if rows["checkpoint"].nunique() == 1:
             ax.set_xticks([rows["checkpoint"].iloc[0]], [moment(table) or "the model"])
