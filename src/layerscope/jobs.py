@@ -1,6 +1,7 @@
 """Running a stage as a job: its log, and one clear message when it fails."""
 
 import errno
+import io
 import sys
 import traceback
 from collections.abc import Callable
@@ -20,8 +21,13 @@ NO_ROOM = errno.ENOSPC, errno.EDQUOT
 DISK_FULL = "the disk is full. Free some space and run again; finished work is kept."
 
 
-class _Both:
-    """Standard error and the log. A full disk must not hide the message that says so."""
+class _LoggedOutput(io.TextIOBase):
+    """Writes to standard error and to the log. A full disk must not hide the message that says so.
+
+    It stands in for `sys.stdout`, so libraries may ask it whatever they ask of any text stream.
+    """
+
+    encoding = "utf-8"
 
     def __init__(self, log: Path) -> None:
         self.log = log
@@ -38,6 +44,12 @@ class _Both:
 
     def flush(self) -> None:
         sys.stderr.flush()
+
+    def fileno(self) -> int:
+        return sys.stderr.fileno()
+
+    def writable(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -61,7 +73,7 @@ class Job:
 
 def run(stage: Callable[..., None], log: str, job: Job, **files: Any) -> None:
     join()
-    output = _Both(Path(log))
+    output = _LoggedOutput(Path(log))
     with redirect_stdout(output):
         if cause := _attempt(lambda: job.call(stage, **files)):
             print(FAILED + cause)
