@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench test-conda test-install test-slurm test-kills
+.PHONY: run test lint bench test-models test-conda test-install test-slurm test-kills
 
 run: .venv/.base  ## the default study; add options with ARGS="..."
 	$(BIN)/snakemake --cores all $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n auto --dist loadgroup $(ARGS)
+
+test-models: .venv/.dev
+	$(BIN)/pytest -n auto -m models $(ARGS)
 
 test-conda test-install test-slurm test-kills: test-%: .venv/.dev
 	$(BIN)/pytest -m $* $(ARGS)

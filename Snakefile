@@ -11,16 +11,17 @@ ROOT = Path(workflow.basedir)
 # From a checkout, the library need not be installed.
 sys.path.insert(0, str(ROOT / "src"))
 
-from layerscope.planning.launch import launch, prefer_in_jobs, report_failures, report_success
+from layerscope.planning.launch import prefer_in_jobs, report_failures, report_success, start
 
 prefer_in_jobs(ROOT / "src")
-plan = launch(
+launch = start(
     default=ROOT / "config/config.yaml",
     files=workflow.overwrite_configfiles,
     overrides=workflow.config_settings.config,
     is_launcher=workflow.is_main_process,
     dry_run=workflow.output_settings.dryrun,
 )
+plan = launch.plan
 
 
 report: "workflow/captions/study.rst"
@@ -38,6 +39,10 @@ rule all:
     default_target: True
     input:
         plan.targets(),
+
+
+onstart:
+    launch.on_start(workflow.dag, workflow.dag_settings)
 
 
 onsuccess:

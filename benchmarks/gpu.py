@@ -10,7 +10,7 @@ import timm
 import torch
 import torchvision
 from PIL import Image
-from support import digits, run_stages
+from support import digits, run_job, run_stages
 from torchvision import transforms
 from tqdm import tqdm
 
@@ -23,7 +23,7 @@ from layerscope.data.samples import load_samples
 from layerscope.models.devices import full_precision
 from layerscope.models.reading import Reading
 from layerscope.planning.study import StudyPlan
-from layerscope.stages import decode, extract
+from layerscope.stages import extract
 from layerscope.training.feed import Feed
 from layerscope.training.loop import Trainer
 
@@ -107,15 +107,17 @@ def training():
                 }
             )
         )["run"]
-        once = cost(
-            lambda: plan.decode_job().call(decode.decode, training="a.json", validation="b.json"), 0
-        )
+        run_job(plan.prepare_job())
+        once = cost(lambda: run_job(plan.decode_job()), 0)
         print(f"{torch.cuda.get_device_name()}. Decoding {IMAGES:,} images once: {once}.\n")
         header("Batch", "Plain loop, images/s", "Layerscope", "With `compile`")
         for size in (32, 256):
             plain = plain_loop(size)
             ours = (
-                our_loop(load_samples(Path("a.json")), Train(batch_size=size, compile=each))
+                our_loop(
+                    load_samples(Path(plan.decode_job().output)),
+                    Train(batch_size=size, compile=each),
+                )
                 for each in (False, True)
             )
             line(size, f"{plain:,.0f}", *(f"{each:,.0f} ({each / plain:.1f}x)" for each in ours))

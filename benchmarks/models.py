@@ -6,7 +6,7 @@ import numpy as np
 import timm
 import torch
 import transformers
-from support import GPT2, SMOLLM, TEXTS, VIT_TINY, image_folder, run_stages
+from support import GPT2, SMOLLM, TEXTS, VIT_TINY, image_folder, run_job, run_stages
 
 import layerscope as ls
 from benchmarks.layers import VIT_SMALL
@@ -21,7 +21,7 @@ from layerscope.models.subject import Subject
 from layerscope.observatories.behaviour import log_probabilities
 from layerscope.planning.run import RunPlan
 from layerscope.series import Checkpoint
-from layerscope.stages import extract, measure
+from layerscope.stages import extract
 
 COLUMNS = "Work", "Layerscope", "Bare forward pass", "Ratio"
 DIGITS = list("0123456789")
@@ -77,9 +77,7 @@ def extraction():
 
 
 def measured(plan, metric):
-    plan.metric_job(metric).call(
-        measure.measure, manifests=plan.extracted, table=plan.table(metric)
-    )
+    run_job(plan.metric_job(metric))
 
 
 def language():

@@ -6,7 +6,7 @@ from typing import Literal, get_args, get_origin
 
 from layerscope.config.catalog import COMPARISONS, METRICS
 from layerscope.config.defaults import default_metrics
-from layerscope.config.schema import BaseRun, Figures, Study
+from layerscope.config.schema import BaseRun, Comparison, Figures, Study
 from layerscope.config.sections import Data, Model, Train
 from layerscope.config.settings import Settings
 
@@ -54,6 +54,7 @@ def page():
         ("model", Model),
         ("data", Data),
         ("train", Train),
+        ("compare", Comparison),
         ("figures", Figures),
     ):
         parts.append(

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -16,8 +17,9 @@ import yaml
 from PIL import Image
 
 import layerscope
-from layerscope.config.catalog import METRICS
+import layerscope.jobs
 from layerscope.config.loading import check
+from layerscope.planning.launch import Launch
 from layerscope.planning.study import StudyPlan
 
 ROOT = Path(__file__).parents[1]
@@ -102,60 +104,35 @@ def training_run(**train):
     }
 
 
-def run_stages(run, name="run", measure=True):
-    """One run's real stages in this process, which spares each job's start-up."""
-    from layerscope.stages import (
-        decode,
-        extract,
-        ingest,
-        judge,
-        observe,
-        prepare,
-        probe,
-        scores,
-        train,
-    )
-    from layerscope.stages import measure as measuring
+def run_job(job):
+    """Through the wrapper of every real job. A failure is raised as the error behind it."""
+    log = Path("results/logs", f"{job.stage}.log")
+    log.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        layerscope.jobs.run(job, log)
+    except SystemExit as failure:
+        raise failure.__cause__ from None
 
-    study = StudyPlan(check({"runs": {name: run}}))
-    study.check_inputs()
-    plan = study[name]
-    if plan.run.model:
-        plan.prepare_job().call(prepare.prepare, description=plan.description[0])
-    if plan.run.train:
-        decoded = {
-            part: plan.folder / f"cache/decoded/{part}.json" for part in ("training", "validation")
-        }
-        plan.decode_job().call(decode.decode, **decoded)
-        for seed in plan.seeds:
-            plan.train_job(seed).call(
-                train.train,
-                manifest=plan.trained(seed)[0],
-                **decoded,
-            )
-    for seed, manifest in zip(plan.seeds, plan.extracted, strict=True):
-        if plan.run.model:
-            plan.extract_job(seed, 0).call(
-                extract.extract,
-                probe=plan.folder / "cache/probe.json",
-                manifest=manifest,
-            )
-        else:
-            plan.extract_job(seed, 0).call(ingest.ingest, manifest=manifest)
-    if not measure:
-        return plan
-    for metric in plan.metrics:
-        table, reads = plan.table(metric), METRICS[metric].reads
-        for spare in plan.spare(metric):
-            plan.probe_job().call(probe.write_spare, path=spare)
-        if reads == "training":
-            plan.scores_job().call(scores.scores, manifests=plan.trained(), table=table)
-        elif reads == "model":
-            plan.metric_job(metric).call(observe.observe, table=table)
-        else:
-            plan.metric_job(metric).call(measuring.measure, manifests=plan.extracted, table=table)
-    plan.judge_job().call(judge.judge, tables=plan.tables, findings=plan.findings)
-    return plan
+
+def run_study(config, measure=True):
+    """A study's outdated jobs up to its tables, in this process, which spares their start-up."""
+    launch = Launch(StudyPlan(check(config)))
+    launch.plan.check_inputs()
+    launch.review()
+    launch.mark_tables()
+    due = [
+        job
+        for name, job in launch.jobs.items()
+        if name in launch.outdated and (measure or not name.endswith(".csv"))
+    ]
+    launch.begin(job.output for job in due)
+    for job in due:
+        run_job(job)
+    return launch.plan
+
+
+def run_stages(run, name="run", measure=True):
+    return run_study({"runs": {name: run}}, measure)[name]
 
 
 def draw_all(plan):
@@ -168,6 +145,10 @@ def draw_all(plan):
 
 
 def stored(plan, name="model", seed=0):
+    return read_h5(plan.folder / f"activations/seed_{seed}/{name}.h5")
+
+
+def read_h5(path):
     """An HDF5 file as nested dicts, read with plain h5py."""
 
     def read(item):
@@ -175,8 +156,22 @@ def stored(plan, name="model", seed=0):
             return {key: read(value) for key, value in item.items()}
         return list(item.asstr()[:]) if item.dtype == object else item[:]
 
-    with h5py.File(plan.folder / f"activations/seed_{seed}/{name}.h5") as file:
+    with h5py.File(path) as file:
         return read(file)
+
+
+@contextmanager
+def replace_keeping_time(path):
+    """As `cp -p` and `tar` do. The file is written in place, so its inode stays too."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    yield path
+    os.utime(path, (1e9, 1e9))
+
+
+def state_of(folder, pattern="*"):
+    """All that is in a folder, with its times."""
+    return {path: path.stat().st_mtime_ns for path in Path(folder).rglob(pattern)}
 
 
 def write_config(folder, runs, **more):

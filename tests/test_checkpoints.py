@@ -30,9 +30,7 @@ from layerscope.series import Checkpoint
 
 
 def load(path, **options):
-    return load_model(
-        Model(**TINY, **options), Checkpoint(path=str(path), stamp="1"), torch.device("cpu")
-    )
+    return load_model(Model(**TINY, **options), Checkpoint(path=str(path)), torch.device("cpu"))
 
 
 def prefixed(prefix):
@@ -152,4 +150,4 @@ def test_equal_weights_are_reported(here, capsys):
         {"model": TINY | {"checkpoints": "*.pt"}, "data": {"images": image_folder("photos", 3)}},
         measure=False,
     )
-    assert "step_000001 and step_000002 have the same weights" in capsys.readouterr().out
+    assert "step_000001 and step_000002 have the same weights" in capsys.readouterr().err

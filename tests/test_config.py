@@ -135,12 +135,24 @@ def part(name):
 
 LEVELS = [
     {"errors", "__version__"},
-    {"files", "layers", "series", "locking", "disk", "allowance", "config"},
+    {
+        "files",
+        "layers",
+        "series",
+        "locking",
+        "disk",
+        "allowance",
+        "config",
+        "contents",
+        "receipts",
+        "identity",
+        "rows",
+    },
     {"numerics", "measuring", "pairs", "records", "summaries", "tables"},
-    {"store", "memo", "data", "metrics"},
+    {"store", "row_cache", "data", "metrics"},
     {"models", "figures", "findings", "report", "jobs"},
     {"training", "observatories"},
-    {"stages", "planning", "api", "recording", "results", "cli"},
+    {"stages", "planning", "api", "recording", "recorded_series", "results", "cli"},
 ]
 LEVEL = {name: i for i, names in enumerate(LEVELS) for name in names}
 HEAVY = {"torch", "timm", "transformers"}

@@ -18,13 +18,18 @@ from layerscope.data import images
 from layerscope.data.folders import splits
 from layerscope.data.images import read_image
 from layerscope.data.sources import open_corpus
-from layerscope.data.text_files import read_column, read_list
+from layerscope.data.text_files import read_list
 from layerscope.errors import InputError
 from layerscope.planning.inputs import data_digest
 
 
 def corpus(**data):
     return open_corpus(Data(**data))
+
+
+def texts_and_labels(name):
+    items = corpus(texts=name).validation
+    return [item.load() for item in items], [item.label for item in items if item.label] or None
 
 
 def test_class_folders_get_one_stratified_split(here):
@@ -57,7 +62,7 @@ def test_a_flat_folder_with_clutter_and_too_few_samples(here, capsys):
         Path("photos", clutter).write_text("not an image")
     torch.save(tiny_vit().state_dict(), "model.pt")
     run = {"model": TINY | {"checkpoints": "model.pt"}, "data": {"images": "photos"}}
-    file, said = stored(run_stages(run, measure=False)), capsys.readouterr().out
+    file, said = stored(run_stages(run, measure=False)), capsys.readouterr().err
     assert len(file["sample_id"]) == 6 and "label" not in file
     assert (
         "ignored 4" in said
@@ -102,7 +107,7 @@ def test_a_changed_image_is_noticed_and_a_touched_one_is_not(here):
     image_folder("photos", 3, suffix="bmp")
 
     def key():
-        return data_digest(Data(images="photos"), Path("memo.json"))
+        return data_digest(Data(images="photos"))
 
     keys = [key()]
     Path("photos/one/1_0.bmp").touch()
@@ -206,18 +211,18 @@ TSV = CSV.replace(",", "\t").replace("\t 好", ", 好")
 )
 def test_tables_however_saved(here, name, content):
     Path(name).write_bytes(content)
-    assert read_column(Path(name), "text") == CLEAN
+    assert texts_and_labels(name) == CLEAN
 
 
 def test_unquoted_tsv_and_plain_lines(here):
     Path("a.tsv").write_text('text\tlabel\n"Great" film\ta\n"so so\tb\n')
-    assert read_column(Path("a.tsv"), "text") == (['"Great" film', '"so so'], ["a", "b"])
+    assert texts_and_labels("a.tsv") == (['"Great" film', '"so so'], ["a", "b"])
     Path("a.tsv").write_text("text\nGood, but slow\n")
-    assert read_column(Path("a.tsv"), "text") == (["Good, but slow"], None)
+    assert texts_and_labels("a.tsv") == (["Good, but slow"], None)
     Path("a.txt").write_bytes("one, two \r\n\r\n007\r\n".encode("utf-8-sig"))
     assert (
-        read_column(Path("a.txt"), "text")
-        == (read_list("a.txt"), None)
+        texts_and_labels("a.txt")
+        == (read_list("a.txt", ["concept"]), None)
         == (["one, two", "007"], None)
     )
 
@@ -236,7 +241,7 @@ def test_unquoted_tsv_and_plain_lines(here):
 def test_ambiguous_tables_name_the_cause(here, content, message):
     Path("a.csv").write_bytes(content)
     with pytest.raises(InputError, match=message):
-        read_column(Path("a.csv"), "text")
+        texts_and_labels("a.csv")
 
 
 @pytest.mark.hub
@@ -244,7 +249,7 @@ def test_long_texts_are_cut_and_long_prompts_refused(here, capsys):
     model = {"hf": tiny_llama("llama"), "args": {"max_position_embeddings": 40}}
     Path("a.txt").write_text("word " * 100 + "\nshort one\n" + "other " * 50)
     run_stages({"model": model, "data": {"texts": "a.txt"}}, measure=False)
-    assert "Cut 2 of 3 texts to 40 tokens" in capsys.readouterr().out
+    assert "Cut 2 of 3 texts to 40 tokens" in capsys.readouterr().err
     with pytest.raises(InputError, match="tokens and the model takes 40"):
         run_stages({"model": model, "data": {"task": "modular"}})
 

@@ -15,6 +15,7 @@ from support import (
     ROOT,
     image_folder,
     run_stages,
+    run_study,
     snakemake,
     text_table,
     tiny_vit,
@@ -24,8 +25,6 @@ from support import (
 
 import layerscope as ls
 from layerscope.config.loading import check
-from layerscope.planning.study import StudyPlan
-from layerscope.stages.compare import compare
 
 
 def blocks(page):
@@ -55,19 +54,16 @@ def test_how_to(here, page):
             exec(text, variables)
             continue
         config = yaml.safe_load(text)
-        for name, run in config["runs"].items():
+        study = run_study(config)
+        for plan in study.runs.values():
             assert all(
                 table["value"].notna().any()
-                for key, table in ls.load(run_stages(run, name).folder).items()
+                for key, table in ls.load(plan.folder).items()
                 if key in ("cka", "order", "behaviour")
             )
             ran += 1
-        study = StudyPlan(check(config))
-        for pair, (a, b) in study.pairs.items():
-            study.compare_job(pair, "cka").call(
-                compare, first=a.extracted, second=b.extracted, table="pair/metrics/cka.csv"
-            )
-            assert set(ls.load("pair")["cka"]["pooling"]) == {"mean"}
+        for pair in study.pairs:
+            assert set(ls.load(f"results/compare/{pair}")["cka"]["pooling"]) == {"mean"}
     assert ran
 
 

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import os
 import shutil
 import socket
 import subprocess
@@ -23,7 +22,7 @@ from support import (
 )
 
 import layerscope as ls
-from layerscope import jobs, locking
+from layerscope import locking
 from layerscope.errors import InputError
 from layerscope.store import open_snapshot
 
@@ -87,13 +86,13 @@ def test_a_flipped_bit_in_stored_activations_is_caught_and_mended(photos):
 def test_a_full_disk_leaves_nothing_half_written(photos, capsys, file):
     study = training_run() | {"metrics": ["cka"]}
     plan = run_stages(study)
-    path = Path(file.format(seed=plan.training_folder / "seed_0"))
+    path = Path(file.format(seed=plan.training.folder / "seed_0"))
     expected = Path(plan.table("cka")).read_text()
     shutil.rmtree("results")
     path.parent.mkdir(parents=True)
     path.with_name(f".{path.name}.partial").symlink_to("/dev/full")
-    with pytest.raises(SystemExit):
-        jobs.run(lambda: run_stages(study), os.devnull, jobs.Job({}))
+    with pytest.raises((OSError, RuntimeError)):
+        run_stages(study)
     assert "FAILED: the disk is full" in capsys.readouterr().err and not path.exists()
     assert Path(run_stages(study).table("cka")).read_text() == expected
 
@@ -144,8 +143,8 @@ def test_a_file_system_without_locks(photos, monkeypatch):
         fcntl.flock(held, fcntl.LOCK_EX)
         monkeypatch.setattr(fcntl, "flock", refuse)
         assert locking.take_over()
-        jobs.run(lambda: run_stages(training_run()), "job.log", jobs.Job({}))
-    assert "Extracting 0 of 3" in Path("job.log").read_text()
+        run_stages(training_run() | {"metrics": ["cka"]})
+    assert "measured 3 of 3" in Path("results/logs/measure.log").read_text()
     assert ls.load(plan.folder)["cka"]["value"].notna().any()
 
 

@@ -194,7 +194,7 @@ def test_undefined_values_say_why(compute, reason):
         (lambda x: ls.twonn(x[0]), "samples x features"),
         (lambda x: ls.svcca(x, x, variance=99), "variance"),
         (lambda x: ls.cka(x.astype(str), x), "real numbers"),
-        (lambda x: ls.cka(pd.DataFrame(x), pd.DataFrame(x)[::-1]), "count or order"),
+        (lambda x: ls.cka(pd.DataFrame(x), pd.DataFrame(x)[::-1]), "identity or order"),
         (lambda x: ls.separability(x, x[:, 0] > 0), "N x 2"),
     ],
 )

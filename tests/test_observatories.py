@@ -54,11 +54,11 @@ def subject(model, before=None, **args):
     spec = Model(timm=TINY["timm"], args=SMALL | args, classes=list("xyz"))
     return Subject(
         spec,
-        Checkpoint(1, "step", "now.pt", stamp="1"),
+        Checkpoint(1, "step", "now.pt"),
         SAMPLES,
         torch.device("cpu"),
         3,
-        Checkpoint(0, "step", "before.pt", stamp="1"),
+        Checkpoint(0, "step", "before.pt"),
     )
 
 

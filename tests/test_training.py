@@ -5,7 +5,17 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import LEARNER, TINY, draw_all, image_folder, run_stages, stored, training_run, values
+from support import (
+    LEARNER,
+    TINY,
+    draw_all,
+    image_folder,
+    run_stages,
+    run_study,
+    stored,
+    training_run,
+    values,
+)
 from torchvision.transforms import RandomResizedCrop
 
 import layerscope as ls
@@ -13,8 +23,6 @@ from layerscope.config.loading import check
 from layerscope.config.sections import Train
 from layerscope.data.samples import load_samples
 from layerscope.errors import InputError
-from layerscope.planning.study import StudyPlan
-from layerscope.stages.compare import compare
 from layerscope.training.feed import Feed, random_crops
 from layerscope.training.loop import learning_rate
 
@@ -121,13 +129,9 @@ def test_a_trained_run_is_compared_on_what_it_held_out(photos):
     }
     loaded = run_stages(runs["loaded"], "loaded", measure=False)
     assert len(stored(loaded, "epoch_002")["label"]) == 60
-    job = StudyPlan(check({"runs": runs, "compare": list(runs)})).compare_job(
-        "trained--loaded", "cka"
-    )
-    job.call(
-        compare, first=trained.extracted, second=loaded.extracted, table="pair/metrics/cka.csv"
-    )
-    same = values(ls.load("pair")["cka"], "cka", layer_a="block_02", layer_b="block_02")
+    run_study({"runs": runs, "compare": list(runs)})
+    table = ls.load("results/compare/trained--loaded")["cka"]
+    same = values(table, "cka", layer_a="block_02", layer_b="block_02")
     assert same == pytest.approx([1, 1], abs=1e-6)
     with pytest.raises(InputError, match="need the same `samples`"):
         check({"runs": runs | {"loaded": runs["loaded"] | {"samples": 9}}, "compare": list(runs)})

@@ -147,8 +147,8 @@ def test_moved_results_keep_their_work_and_notice_new_settings(study):
     shutil.copytree(study.folder, moved, ignore=shutil.ignore_patterns(".snakemake"))
     write_config(moved, {"vit": RUN | {"twonn": {"standardize": True}}})
     output = snakemake(moved, TARGETS[2], root=study.root)
-    assert "training seed" not in output and "Extracting 0 of 3" in output
-    assert "cka.csv: measured 0 of 3" in output and "twonn.csv: measured 3 of 3" in output
+    assert made(output) == {"twonn.csv", "findings.csv"}
+    assert "twonn.csv: measured 3 of 3" in output
     assert len(list(moved.glob("results/vit/checkpoints/*/*/*.safetensors"))) == before
 
 
@@ -189,7 +189,8 @@ def test_restored_results_are_checked_against_the_config(here):
 def test_a_killed_training_resumes_to_the_same_weights(here):
     run = RUN | {"train": {"epochs": 40, "batch_size": 16}}
     image_folder("photos")
-    unbroken = run_stages(run, "unbroken", measure=False)
+    unbroken = load_file(run_stages(run, "unbroken", measure=False).checkpoints()[-1].path)
+    shutil.rmtree("results")
     write_config(here, {"vit": run})
     target = "results/vit/metrics/training.csv"
     first = subprocess.Popen(
@@ -211,9 +212,7 @@ def test_a_killed_training_resumes_to_the_same_weights(here):
     assert f"after epoch {len(kept) - 1}" in snakemake(here, target)
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
     [last] = here.glob("results/vit/checkpoints/*/seed_0/epoch_040.safetensors")
-    torch.testing.assert_close(
-        load_file(last), load_file(unbroken.checkpoints(0)[-1].path), rtol=0, atol=0
-    )
+    torch.testing.assert_close(load_file(last), unbroken, rtol=0, atol=0)
 
 
 def test_one_more_checkpoint_is_one_more_extraction(here):

@@ -32,6 +32,7 @@ from layerscope.numerics.arrays import (
 from layerscope.numerics.intervals import Estimate
 from layerscope.numerics.principal import small_side
 from layerscope.pairs import PairTable
+from layerscope.rows import Match, common_order
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,25 +59,30 @@ def _at_full_precision(function: Callable[P, R]) -> Callable[P, R]:
     return guarded
 
 
-def cka(x: Any, y: Any, debiased: bool = False) -> float:
+def cka(x: Any, y: Any, debiased: bool = False, match: Match = "identity") -> float:
     """Linear CKA between two representations of the same samples (N x D1 and N x D2)."""
-    return float(
-        _between({"x": x}, {"y": y}, _cka.measure, "cka_debiased" if debiased else "cka")[0, 0]
-    )
+    statistic = "cka_debiased" if debiased else "cka"
+    return float(_between({"x": x}, {"y": y}, _cka.measure, statistic, match)[0][0, 0])
 
 
 def cka_matrix(
-    layers: Layers, other: Layers | None = None, debiased: bool = False
+    layers: Layers, other: Layers | None = None, debiased: bool = False, match: Match = "identity"
 ) -> "pd.DataFrame":
     """CKA of every layer in `{name: N x D}` with every other, or with each layer of `other`."""
-    return _frame(
-        _between(layers, other, _cka.measure, "cka_debiased" if debiased else "cka"), layers, other
-    )
+    statistic = "cka_debiased" if debiased else "cka"
+    return _frame(*_between(layers, other, _cka.measure, statistic, match), layers, other)
 
 
-def svcca(x: Any, y: Any, variance: float = 0.99, max_components: int | None = 50) -> float:
+def svcca(
+    x: Any,
+    y: Any,
+    variance: float = 0.99,
+    max_components: int | None = 50,
+    match: Match = "identity",
+) -> float:
     """The mean canonical correlation between the leading subspaces of x and y."""
-    return float(_between({"x": x}, {"y": y}, _truncated(variance, max_components), "svcca")[0, 0])
+    measure = _truncated(variance, max_components)
+    return float(_between({"x": x}, {"y": y}, measure, "svcca", match)[0][0, 0])
 
 
 def svcca_matrix(
@@ -84,11 +90,11 @@ def svcca_matrix(
     other: Layers | None = None,
     variance: float = 0.99,
     max_components: int | None = 50,
+    match: Match = "identity",
 ) -> "pd.DataFrame":
     """SVCCA of every layer in `{name: N x D}` with every other, or with each layer of `other`."""
-    return _frame(
-        _between(layers, other, _truncated(variance, max_components), "svcca"), layers, other
-    )
+    measure = _truncated(variance, max_components)
+    return _frame(*_between(layers, other, measure, "svcca", match), layers, other)
 
 
 @_at_full_precision
@@ -151,16 +157,13 @@ def _truncated(variance: float, max_components: int | None) -> Measure:
 
 
 @_at_full_precision
-def _between(layers: Layers, other: Layers | None, measure: Measure, statistic: str) -> np.ndarray:
+def _between(
+    layers: Layers, other: Layers | None, measure: Measure, statistic: str, match: Match
+) -> tuple[np.ndarray, str]:
     if not all(
         isinstance(side, Mapping) and side for side in (layers, layers if other is None else other)
     ):
         raise InputError("layers must be a dict of one or more N x D arrays, by name.")
-    indexes = [
-        x.index for side in (layers, other or {}) for x in side.values() if hasattr(x, "columns")
-    ]
-    if not all(indexes[0].equals(index) for index in indexes):
-        raise InputError("the tables' indexes differ, so their samples differ in count or order.")
     left = {repr(name): x for name, x in layers.items()}
     right = (
         left
@@ -174,19 +177,28 @@ def _between(layers: Layers, other: Layers | None, measure: Measure, statistic: 
             raise InputError(f"{first} has {len(arrays[first])} samples and {name} has {len(x)}.")
         if x.device != arrays[first].device:
             arrays[name] = beside(arrays[first], host(x))
+    orders, pairing = common_order(left | right, match)
+    if pairing and match != "row":
+        warnings.warn(pairing, RuntimeWarning, stacklevel=4)
+    arrays |= {name: arrays[name][order] for name, order in orders.items()}
     table = measure(View(arrays, intervals=False))
     block = np.s_[: len(left), -len(right) :]
     values, notes = table.numbers[statistic][block][..., 0], table.notes[statistic][block]
     for note in dict.fromkeys(notes[np.isnan(values)]):
         warnings.warn(f"{statistic} is undefined: {note}", RuntimeWarning, stacklevel=4)
-    return values
+    return values, pairing
 
 
-def _frame(values: np.ndarray, layers: Layers, other: Layers | None) -> "pd.DataFrame":
+def _frame(
+    values: np.ndarray, pairing: str, layers: Layers, other: Layers | None
+) -> "pd.DataFrame":
     import pandas as pd
 
     index = pd.Index(list(layers))
-    return pd.DataFrame(values, index, list(other) if other else index.copy())
+    frame = pd.DataFrame(values, index, list(other) if other else index.copy())
+    if pairing:
+        frame.attrs["pairing"] = frame.columns.name = pairing
+    return frame
 
 
 def _value(found: Estimate | float) -> float:

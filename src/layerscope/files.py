@@ -10,9 +10,6 @@ from typing import Any
 
 from layerscope.errors import InputError
 
-CURRENT_METRICS = "cache/metrics.json"
-"""In a run's folder: the metrics that its config names. Other tables are no longer kept current."""
-
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
@@ -58,29 +55,3 @@ def read_text(path: Path) -> str:
             f"{path}, line {line}: this is not Unicode text, and its encoding cannot be known. "
             "Save the file as UTF-8 (in a spreadsheet: CSV UTF-8)."
         ) from None
-
-
-def stamp(path: Path) -> list[tuple[str, int, int]]:
-    """Name, size and time of a file, or of the files in a folder. It changes when they do."""
-    files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
-    return [(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
-
-
-def write_manifest(path: Path, files: list[Path], **facts: Any) -> None:
-    """Record the files that a job keeps outside its declared outputs, relative to the manifest."""
-    stamps = {os.path.relpath(file, path.parent): stamp(file) for file in files}
-    write_json(path, {"files": stamps, **facts})
-
-
-def manifest_files(path: Path) -> list[Path]:
-    return [path.parent / name for name in read_json(path)["files"]]
-
-
-def manifest_holds(path: Path) -> bool:
-    """Whether every file in the manifest is still as its job left it."""
-    try:
-        recorded = read_json(path)["files"]
-        now = {name: stamp(path.parent / name) for name in recorded}
-    except (OSError, ValueError):
-        return False
-    return canonical(now) == canonical(recorded)

@@ -4,17 +4,19 @@ import errno
 import io
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
+from importlib import import_module
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from pydantic import validate_call
 
+from layerscope import receipts
 from layerscope.errors import InputError
-from layerscope.files import digest
-from layerscope.locking import join
+from layerscope.locking import in_use
 
 FAILED, FINISHED = "FAILED: ", "FINISHED\n"
 NO_ROOM = errno.ENOSPC, errno.EDQUOT
@@ -54,47 +56,65 @@ class _LoggedOutput(io.TextIOBase):
 
 @dataclass(frozen=True)
 class Job:
-    """Snakemake tracks parameters of built-in types only, so it sees `key` and not this."""
+    """One call of a stage, and all that decides whether its output is current."""
 
-    arguments: dict[str, Any]
+    stage: str
+    """A module of `layerscope.stages`, and the function of that name in it."""
+    output: str
+    code: str
+    """A fingerprint of the code that it runs."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    inputs: Sequence[str] = ()
+    """The outputs of other jobs that it reads."""
+    sources: Sequence[str] = ()
+    """The user's files that it reads."""
     watched: Any = None
-    """What else reruns the job when it changes: its code's fingerprint, its list of inputs."""
+    """Anything else that its output depends on."""
     advisory: dict[str, Any] = field(default_factory=dict)
-    """Arguments that change no output, and so rerun nothing."""
+    """Arguments that are no part of the key: they change no output, or only repeat the above."""
+    after: Sequence[str] = ()
+    """Outputs that it waits for, but that are no part of the key."""
+    parts: Sequence[str] = ()
+    """Files and folders of work that it reuses piece by piece, unless the user forces it."""
 
-    @property
     def key(self) -> str:
-        return digest(self.arguments, self.watched)
+        settings = self.arguments, self.watched, self.code
+        return receipts.key_of(settings, self.sources, self.inputs)
 
-    def call(self, stage: Callable[..., None], **files: Any) -> None:
-        """With each argument converted to the type that the stage declares."""
-        validate_call(stage)(**self.arguments, **self.advisory, **files)
+    def is_current(self) -> bool:
+        """A job that has never run is not, and no large file is read to learn that."""
+        output = Path(self.output)
+        return receipts.was_finished(output) and receipts.is_current(output, self.key())
 
 
-def run(stage: Callable[..., None], log: str, job: Job, **files: Any) -> None:
-    join()
+def run(job: Job, log: str, memory_mb: int | None = None) -> None:
+    """Every job comes this way. A failure ends the process, and the log names its cause."""
+    stage = getattr(import_module(f"layerscope.stages.{job.stage}"), job.stage)
+    offered = {"code": job.code, "memory_mb": memory_mb}
+    taken = {name: offered[name] for name in offered.keys() & signature(stage).parameters.keys()}
     output = _LoggedOutput(Path(log))
-    with redirect_stdout(output):
-        if cause := _attempt(lambda: job.call(stage, **files)):
-            print(FAILED + cause)
-            sys.exit(1)
+    with in_use(), redirect_stdout(output):
+        try:
+            key = job.key()  # first, so that a file that changes meanwhile is noticed next time
+            # Each argument is converted to the type that the stage declares.
+            kept = validate_call(stage)(job.output, **job.arguments, **job.advisory, **taken)
+            receipts.write_receipt(Path(job.output), key, kept)
+        except Exception as error:
+            print(FAILED + _cause(error))
+            raise SystemExit(1) from error
     output.note(FINISHED)
 
 
-def _attempt(call: Callable[[], None]) -> str | None:
-    try:
-        call()
-    except InputError as error:
+def _cause(error: Exception) -> str:
+    if isinstance(error, InputError):
         return str(error)
-    except Exception as error:
-        reason: BaseException | None = error
-        while reason:
-            if isinstance(reason, OSError) and reason.errno in NO_ROOM:
-                return DISK_FULL
-            reason = reason.__context__
-        print(traceback.format_exc())
-        return f"{type(error).__name__}: {error}"
-    return None
+    reason: BaseException | None = error
+    while reason:
+        if isinstance(reason, OSError) and reason.errno in NO_ROOM:
+            return DISK_FULL
+        reason = reason.__context__
+    print(traceback.format_exc())
+    return f"{type(error).__name__}: {error}"
 
 
 def failures(logs: Path, since: float) -> list[str]:

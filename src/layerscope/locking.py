@@ -8,7 +8,8 @@ import fcntl
 import os
 import shutil
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 STATE = Path(".snakemake")
@@ -19,14 +20,18 @@ def _open() -> int:
     return os.open(STATE / "in-use", os.O_RDWR | os.O_CREAT, 0o666)
 
 
-def join() -> None:
-    """Mark the folder as in use until this process ends."""
-    with suppress(OSError):
-        fcntl.flock(_open(), fcntl.LOCK_SH)
+@contextmanager
+def in_use() -> Iterator[None]:
+    """Mark the folder as in use while a job works."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.callback(os.close, descriptor := _open())
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
 
 
 def take_over() -> bool:
-    """Join if nothing else runs here, and clear what a killed run left. False if something does."""
+    """Lock if nothing else runs here, and clear what a killed run left. False if something does."""
     descriptor, host = _open(), socket.gethostname().encode().ljust(256)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -7,7 +7,6 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from layerscope.errors import InputError
-from layerscope.series import Checkpoint
 
 
 def damaged(path: Path, error: Exception | str) -> InputError:
@@ -24,10 +23,3 @@ def read_record(path: Path) -> dict[str, Any]:
     except (OSError, SafetensorError) as error:
         raise damaged(path, error) from None
     return {"weights": header["weights"], **json.loads(header["record"])}
-
-
-def identity(checkpoint: Checkpoint) -> str | None:
-    """What tells this checkpoint's weights from any others that stood in its place."""
-    if checkpoint.trained_here:
-        return str(read_record(Path(str(checkpoint.path)))["weights"])
-    return checkpoint.stamp or checkpoint.revision

@@ -9,8 +9,9 @@ import pandas as pd
 from layerscope.config.catalog import FIGURES
 from layerscope.config.schema import Look
 from layerscope.errors import InputError, unknown
-from layerscope.files import CURRENT_METRICS, read_json
-from layerscope.tables import read_table
+from layerscope.files import read_json
+from layerscope.receipts import has_receipt, is_marked_outdated
+from layerscope.tables import read_table, require_one_run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,17 +22,15 @@ class Results(Mapping[str, pd.DataFrame]):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        files = sorted(folder.glob("metrics/*.csv"))
-        if (folder / CURRENT_METRICS).exists():
-            current = read_json(folder / CURRENT_METRICS)
-            files = [file for file in files if file.stem in current]
-        self._files = {file.stem: file for file in (*files, *folder.glob("findings.csv"))}
+        files = [*sorted(folder.glob("metrics/*.csv")), *folder.glob("findings.csv")]
+        self._outdated = {file.stem for file in files if _is_outdated(file)}
+        self._files = {file.stem: file for file in files if file.stem not in self._outdated}
 
     def __getitem__(self, name: str) -> pd.DataFrame:
-        if name not in self._files and (self.folder / f"metrics/{name}.csv").exists():
+        if name in self._outdated:
             raise KeyError(
-                f"{name}.csv may be out of date, since the run's `metrics` no longer has `{name}`. "
-                "Add it, and run again."
+                f"{name}.csv may be out of date: its inputs or settings have changed, or it has "
+                "left the run's `metrics`. Run the study again with it."
             )
         if name not in self._files:
             raise KeyError(str(unknown("table", name, self._files)))
@@ -54,14 +53,24 @@ class Results(Mapping[str, pd.DataFrame]):
             raise unknown("figure", figure, FIGURES)
         metric, spec = FIGURES[figure]
         others = {name: self[name] for name in spec.uses if name in self._files}
-        table = self[metric.name] if table is None else table
+        if table is None:
+            table = self[metric.name]
+        else:
+            require_one_run(table, self[metric.name] if metric.name in self._files else None)
         return draw(spec.draw, table, spec.options | others, Look(**look).model_dump(), self.folder)
+
+
+def _is_outdated(table: Path) -> bool:
+    listed = table.parents[1] / "cache/metrics.json"  # by release 0.1.0, which wrote no receipts
+    if not has_receipt(table) and table.parent.name == "metrics" and listed.exists():
+        return table.stem not in read_json(listed)
+    return is_marked_outdated(table)
 
 
 def load(run_folder: str | Path) -> Results:
     """The tables of a run, such as `results/vit`."""
     results = Results(Path(run_folder).expanduser())
-    if not results:
+    if not (results or results._outdated):
         raise InputError(
             f"{run_folder} holds no tables. Expected a run's folder, such as results/vit."
         )

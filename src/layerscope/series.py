@@ -29,12 +29,9 @@ class Checkpoint:
     unit: str | None = None
     path: str | None = None
     revision: str | None = None
-    stamp: str | None = None
-    """Changes when a user's file does."""
-
-    @property
-    def trained_here(self) -> bool:
-        return self.path is not None and self.stamp is None
+    commit: str | None = None
+    """What `revision` stood for when the run began."""
+    trained_here: bool = False
 
     @property
     def name(self) -> str:

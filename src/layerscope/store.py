@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +15,7 @@ import numpy as np
 from layerscope import __version__
 from layerscope.errors import InputError
 from layerscope.files import atomic
+from layerscope.identity import Identity
 from layerscope.measuring import Lazy, View
 
 FORMAT_VERSION = 1
@@ -25,8 +26,9 @@ Arrays = Mapping[str, np.ndarray]
 class Activations:
     pooled: Mapping[str, Arrays]
     """N x D, by pooling and layer."""
-    ids: Sequence[str]
+    identity: Identity
     labels: Sequence[str] | None = None
+    """What metrics use. A run's `labels` setting makes them differ from the identity's."""
     moments: Mapping[str, Arrays] = field(default_factory=dict)
     controls: Mapping[str, "Activations"] = field(default_factory=dict)
 
@@ -59,9 +61,18 @@ def _write(group: h5py.Group, activations: Activations) -> None:
         )
 
     group.attrs["poolings"] = list(activations.pooled)
-    group["sample_id"] = texts(activations.ids)
+    identity = activations.identity
+    group["sample_id"] = texts(identity.names)
+    group.attrs["has_sample_ids"] = identity.ids is not None
     if activations.labels is not None:
         group["label"] = texts(activations.labels)
+    if identity.labels is not None and identity.labels != activations.labels:
+        group["source_label"] = texts(identity.labels)
+    for name, numbers in (("sample_hash", identity.hashes), ("source_row", identity.source_rows)):
+        if numbers is not None:
+            _add_array(group, name, np.array(numbers, np.int64))
+    if identity.source_size:
+        group.attrs["source_size"] = identity.source_size
     for pooling, layers in activations.pooled.items():
         pooled = group.create_group(pooling, track_order=True)
         for name, values in layers.items():
@@ -89,10 +100,8 @@ class Snapshot:
 
     group: h5py.Group
     path: Path
-
-    @property
-    def fingerprint(self) -> str:
-        return str(self.group.file.attrs["fingerprint"])
+    rows: list[int] | None = None
+    """The rows to show and their order, if not all as they are stored."""
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -108,12 +117,35 @@ class Snapshot:
         return list(self.group.attrs["poolings"])
 
     @cached_property
-    def ids(self) -> list[str]:
-        return list(self.group["sample_id"].asstr()[:])
+    def identity(self) -> Identity:
+        ids, facts = self._column("sample_id") or [], self.group.attrs
+        # Files of release 0.1.0 do not say whether their ids are only the rows' numbers.
+        named = facts.get("has_sample_ids", ids != Identity(len(ids)).names)
+        return Identity(
+            len(ids),
+            ids if named else None,
+            self._column("sample_hash"),
+            self._column("source_label") or self.labels,
+            self._column("source_row"),
+            int(facts["source_size"]) if "source_size" in facts else None,
+        )
 
-    @property
+    @cached_property
     def labels(self) -> list[str] | None:
-        return list(self.group["label"].asstr()[:]) if "label" in self.group else None
+        return self._column("label")
+
+    def _column(self, name: str) -> list[Any] | None:
+        if name not in self.group:
+            return None
+        stored = self.group[name]
+        values = stored.asstr()[:] if stored.dtype == object else self._read(self.group, name)
+        return list((values if self.rows is None else values[self.rows]).tolist())
+
+    def take(self, rows: list[int] | None) -> "Snapshot":
+        """These of its rows, in this order."""
+        if rows is None:
+            return self
+        return replace(self, rows=rows if self.rows is None else [self.rows[i] for i in rows])
 
     @property
     def moments(self) -> Mapping[str, Arrays]:
@@ -130,15 +162,16 @@ class Snapshot:
         self, pooling: str, place: Callable[[np.ndarray], Any] = np.asarray, **options: Any
     ) -> View:
         layers = self.group[pooling]
+        rows = slice(None) if self.rows is None else self.rows
         controls = {
             name: Snapshot(group, self.path).view(pooling, place, **options)
             for name, group in self.group.get("controls", {}).items()
         }
         return View(
-            Lazy(list(layers), lambda name: place(self._read(layers, name))),
-            self.ids,
+            Lazy(list(layers), lambda name: place(self._read(layers, name)[rows])),
+            self.identity.names,
             self.labels,
-            shapes={name: dataset.shape for name, dataset in layers.items()},
+            shapes={name: (self.identity.count, each.shape[1]) for name, each in layers.items()},
             cyclic=self.provenance.get("cyclic", False),
             controls=controls,
             **options,
@@ -168,26 +201,6 @@ def open_snapshot(path: Path) -> Iterator[Snapshot]:
         yield Snapshot(file, path)
 
 
-def require_same_samples(first: Snapshot, second: Snapshot) -> None:
-    a, b = first.ids, second.ids
-    if a != b:
-        how = f"count ({len(a)} and {len(b)})" if len(a) != len(b) else "identity or order"
-        raise InputError(
-            f"the samples of {first.path} and {second.path} differ in {how}. They need the same "
-            "data, `samples` and `probe_seed`."
-        )
-    if a == [str(i) for i in range(len(a))] and _grouped_differently(first.labels, second.labels):
-        raise InputError(
-            f"the labels of {first.path} and {second.path} differ, so their samples seem to differ "
-            "in order. Save them in one order, from a loader that does not shuffle."
-        )
-
-
-def _grouped_differently(a: list[str] | None, b: list[str] | None) -> bool:
-    """Whatever the labels are called."""
-    return bool(a and b and not len(set(a)) == len(set(b)) == len(set(zip(a, b, strict=True))))
-
-
 def require_same_layers(first: Snapshot, second: Snapshot) -> None:
     a, b = ({f"{p}/{name}" for p in s.poolings for name in s.group[p]} for s in (first, second))
     if a != b:
@@ -195,16 +208,3 @@ def require_same_layers(first: Snapshot, second: Snapshot) -> None:
             f"only one of {first.path} and {second.path} holds `{min(a ^ b)}`. Name what all "
             "files share under `layers` and `pooling`."
         )
-
-
-def is_current(path: Path, fingerprint: str) -> bool:
-    """Whether the file was made from the same inputs, and still reads back whole."""
-    try:
-        with open_snapshot(path) as snapshot:
-            parts = [snapshot.view(pooling).layers for pooling in snapshot.poolings]
-            arrays = (
-                values for part in (*parts, *snapshot.moments.values()) for values in part.values()
-            )
-            return snapshot.fingerprint == fingerprint and all(map(len, arrays))
-    except (InputError, OSError, KeyError, RuntimeError):
-        return False

@@ -1,12 +1,14 @@
 """The tidy CSV tables: one row per value."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from layerscope.errors import InputError
 from layerscope.files import atomic
 
 KEYS = ["seed", "checkpoint", "unit", "pooling"]
@@ -18,6 +20,7 @@ TEXTS = [
     *LAYERS,
     "statistic",
     "note",
+    "pairing",
     "label",
     "sample_id",
     "control",
@@ -51,6 +54,33 @@ def read_table(path: Path) -> pd.DataFrame:
     return table.assign(
         **{name: _replaced(table[name].fillna(""), guard, "") for name in TEXTS if name in table}
     )
+
+
+def require_one_run(rows: pd.DataFrame, whole: pd.DataFrame | None) -> None:
+    """Refuse rows that were joined from several runs, which a figure would average as one.
+
+    `whole` is the run's own table, which shows how many values belong in one place.
+    """
+    whole = rows[:0] if whole is None else whole
+    names = [
+        name
+        for name in whole
+        if name in rows and name not in [*VALUES[1:], "y", "share", "share_y"]
+    ]
+
+    def places(table: pd.DataFrame, columns: list[str]) -> Counter[Any]:
+        return Counter(table[columns].astype(object).fillna("").itertuples(False, None))
+
+    given, own = places(rows, names), places(whole, names)
+    repeated = any(count > max(own[place], 1) for place, count in given.items())
+    moments = [name for name in ("seed", "checkpoint", "unit") if name in names]
+    known = places(whole, moments)
+    mixed = len({moment in known for moment in places(rows, moments)}) > 1
+    if repeated or mixed:
+        raise InputError(
+            "this table holds rows of several runs, and the figure would average them into one "
+            "curve. Plot each run's rows on their own."
+        )
 
 
 def _replaced(column: pd.Series, pattern: re.Pattern[str], text: str) -> pd.Series:

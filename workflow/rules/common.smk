@@ -10,8 +10,8 @@
 # Snakemake deletes a job's declared outputs before it starts. So checkpoints and HDF5 files are
 # not declared: a manifest that lists them is.
 #
-# No input is `ancient`. Snakemake skips its checks on all that follows a job that must rerun,
-# so behind an ancient input a changed setting would go unnoticed.
+# Receipts decide which jobs are out of date (see `layerscope.receipts`). No input is `ancient`,
+# because Snakemake would then not pass that on to the jobs that follow.
 
 import re
 
@@ -37,13 +37,17 @@ def metrics_that_read(source):
 
 
 def for_run(get):
-    """An input or parameter that `get` takes from the run's plan and the wildcards."""
+    """A value that `get` takes from the run's plan and the wildcards."""
     return lambda wildcards: get(plan[wildcards.run], wildcards)
 
 
-def job(get):
-    """A rule's parameters: the job that `get` makes of the wildcards, and the key that reruns it."""
-    return {"job": get, "key": lambda wildcards: get(wildcards).key}
+def inputs_of(get):
+    """The inputs of the job that `get` makes of the wildcards. If it is out of date, it will run."""
+    return lambda wildcards: launch.inputs(get(wildcards), workflow.dag)
+
+
+def planned_job(wildcards, output):
+    return launch.jobs[output[0]]
 
 
 def threads_for(kind):

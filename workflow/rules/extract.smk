@@ -1,7 +1,6 @@
 rule extract:
     input:
-        "results/{run}/run.json",
-        for_run(lambda run, w: run.trained(int(w.seed))),
+        inputs_of(lambda w: plan[w.run].extract_job(int(w.seed), int(w.part))),
     output:
         "results/{run}/activations/seed_{seed}/part_{part}.json",
     log:
@@ -14,14 +13,14 @@ rule extract:
     resources:
         gpu=gpus_for("model"),
     params:
-        **job(lambda w: plan[w.run].extract_job(int(w.seed), int(w.part))),
+        job=planned_job,
     script:
-        "../scripts/extract.py"
+        "../scripts/job.py"
 
 
 rule ingest:
     input:
-        "results/{run}/cache/recheck",
+        inputs_of(lambda w: plan[w.run].extract_job(int(w.seed), int(w.part))),
     output:
         "results/{run}/activations/seed_{seed}/part_{part}.json",
     log:
@@ -31,6 +30,6 @@ rule ingest:
     conda:
         ENVIRONMENT
     params:
-        **job(lambda w: plan[w.run].extract_job(int(w.seed), int(w.part))),
+        job=planned_job,
     script:
-        "../scripts/ingest.py"
+        "../scripts/job.py"

@@ -1,6 +1,6 @@
 rule measure:
     input:
-        for_run(lambda run, w: run.extracted),
+        inputs_of(lambda w: plan[w.run].metric_job(w.metric)),
     output:
         "results/{run}/metrics/{metric}.csv",
     log:
@@ -13,16 +13,15 @@ rule measure:
     resources:
         gpu=gpus_for("measure"),
     params:
-        **job(lambda w: plan[w.run].metric_job(w.metric)),
+        job=planned_job,
     script:
-        "../scripts/measure.py"
+        "../scripts/job.py"
 
 
 # Metrics that need a pass of their own through the model.
 rule observe:
     input:
-        "results/{run}/run.json",
-        for_run(lambda run, w: run.trained() + run.spare(w.metric)),
+        inputs_of(lambda w: plan[w.run].metric_job(w.metric)),
     output:
         "results/{run}/metrics/{metric}.csv",
     log:
@@ -35,15 +34,14 @@ rule observe:
     resources:
         gpu=gpus_for("model"),
     params:
-        **job(lambda w: plan[w.run].metric_job(w.metric)),
+        job=planned_job,
     script:
-        "../scripts/observe.py"
+        "../scripts/job.py"
 
 
 rule compare:
     input:
-        first=lambda w: plan.pairs[w.pair][0].extracted,
-        second=lambda w: plan.pairs[w.pair][1].extracted,
+        inputs_of(lambda w: plan.compare_job(w.pair, w.metric)),
     output:
         "results/compare/{pair}/metrics/{metric}.csv",
     log:
@@ -54,6 +52,6 @@ rule compare:
         ENVIRONMENT
     threads: lambda w: MACHINE.threads_for(plan.pairs[w.pair][0], "measure")
     params:
-        **job(lambda w: plan.compare_job(w.pair, w.metric)),
+        job=planned_job,
     script:
-        "../scripts/compare.py"
+        "../scripts/job.py"

@@ -1,6 +1,6 @@
 rule prepare:
     input:
-        "results/{run}/cache/recheck",
+        inputs_of(lambda w: plan[w.run].prepare_job()),
     output:
         "results/{run}/run.json",
     log:
@@ -9,14 +9,14 @@ rule prepare:
         ENVIRONMENT
     threads: threads_for("measure")
     params:
-        **job(lambda w: plan[w.run].prepare_job()),
+        job=planned_job,
     script:
-        "../scripts/prepare.py"
+        "../scripts/job.py"
 
 
 rule spare_samples:
     input:
-        "results/{run}/run.json",
+        inputs_of(lambda w: plan[w.run].spare_job()),
     output:
         "results/{run}/cache/spare.json",
     log:
@@ -24,6 +24,6 @@ rule spare_samples:
     conda:
         ENVIRONMENT
     params:
-        **job(lambda w: plan[w.run].probe_job()),
+        job=planned_job,
     script:
-        "../scripts/spare_samples.py"
+        "../scripts/job.py"

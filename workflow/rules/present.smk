@@ -1,6 +1,6 @@
 rule figure:
     input:
-        for_run(lambda run, w: run.figure_tables(w.figure)),
+        inputs_of(lambda w: plan.figure_job(w.run, w.figure, w.format)),
     output:
         report(
             "results/{run}/figures/{figure}.{format}",
@@ -16,7 +16,7 @@ rule figure:
     conda:
         ENVIRONMENT
     params:
-        **job(lambda w: plan.figure_job(w.run, w.figure)),
+        job=planned_job,
         caption=lambda w: FIGURES[w.figure][1].caption,
     script:
         "../scripts/draw.py"
@@ -24,7 +24,7 @@ rule figure:
 
 use rule figure as comparison_figure with:
     input:
-        lambda w: f"results/compare/{w.pair}/metrics/{w.figure.removesuffix('_map')}.csv",
+        inputs_of(lambda w: plan.comparison_figure_job(w.pair, w.figure, w.format)),
     output:
         report(
             "results/compare/{pair}/figures/{figure}.{format}",
@@ -37,13 +37,13 @@ use rule figure as comparison_figure with:
     wildcard_constraints:
         figure=one_of(COMPARISONS),
     params:
-        **job(lambda w: plan.comparison_figure_job(w.pair, w.figure)),
+        job=planned_job,
         caption=lambda w: COMPARISONS[w.figure].caption,
 
 
 rule findings:
     input:
-        for_run(lambda run, w: run.tables),
+        inputs_of(lambda w: plan[w.run].judge_job()),
     output:
         report(
             "results/{run}/findings.csv",
@@ -57,14 +57,14 @@ rule findings:
     conda:
         ENVIRONMENT
     params:
-        **job(lambda w: plan[w.run].judge_job()),
+        job=planned_job,
     script:
-        "../scripts/judge.py"
+        "../scripts/job.py"
 
 
 rule html_report:
     input:
-        plan.report_inputs(),
+        inputs_of(lambda w: plan.report_job()),
     output:
         "results/report.html",
     log:
@@ -73,6 +73,6 @@ rule html_report:
     conda:
         ENVIRONMENT
     params:
-        **job(lambda w: plan.report_job()),
+        job=planned_job,
     script:
-        "../scripts/report.py"
+        "../scripts/job.py"

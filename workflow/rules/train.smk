@@ -1,25 +1,22 @@
 rule decode:
     input:
-        "results/{run}/cache/recheck",
+        inputs_of(lambda w: plan[w.run].decode_job()),
     output:
-        training="results/{run}/cache/decoded/training.json",
-        validation="results/{run}/cache/decoded/validation.json",
-        training_pixels="results/{run}/cache/decoded/training.npy",
-        validation_pixels="results/{run}/cache/decoded/validation.npy",
+        "results/{run}/cache/decoded/training.json",
     log:
         "results/logs/{run}/decode.log",
     conda:
         ENVIRONMENT
     threads: threads_for("decode")
     params:
-        **job(lambda w: plan[w.run].decode_job()),
+        job=planned_job,
     script:
-        "../scripts/decode.py"
+        "../scripts/job.py"
 
 
 rule train:
     input:
-        for_run(lambda run, w: run.training_inputs(int(w.seed))),
+        inputs_of(lambda w: plan[w.run].train_job(int(w.seed))),
     output:
         "results/{run}/checkpoints/{key}/seed_{seed}.json",
     log:
@@ -31,15 +28,14 @@ rule train:
     resources:
         gpu=gpus_for("train"),
     params:
-        **job(lambda w: plan[w.run].train_job(int(w.seed))),
+        job=planned_job,
     script:
-        "../scripts/train.py"
+        "../scripts/job.py"
 
 
 rule scores:
     input:
-        "results/{run}/cache/recheck",
-        manifests=for_run(lambda run, w: run.trained()),
+        inputs_of(lambda w: plan[w.run].metric_job("training")),
     output:
         "results/{run}/metrics/training.csv",
     log:
@@ -48,6 +44,6 @@ rule scores:
     conda:
         ENVIRONMENT
     params:
-        **job(lambda w: plan[w.run].scores_job()),
+        job=planned_job,
     script:
-        "../scripts/scores.py"
+        "../scripts/job.py"

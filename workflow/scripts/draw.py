@@ -4,12 +4,5 @@ import sys
 sys.modules.update(dict.fromkeys(["scipy.stats", "scipy.cluster"]))
 
 from layerscope.jobs import run
-from layerscope.stages.draw import draw
 
-run(
-    draw,
-    snakemake.log[0],
-    snakemake.params.job,
-    tables=list(snakemake.input),
-    image=snakemake.output[0],
-)
+run(snakemake.params.job, snakemake.log[0])

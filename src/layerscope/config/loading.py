@@ -8,13 +8,17 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from layerscope.config.base import SpeltBool, SpeltFloat, SpeltInt
 from layerscope.config.schema import Study
 from layerscope.errors import InputError, unknown
 from layerscope.files import read_text
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML as people mean it: `1e-3` is a number, `no` and `007` are text, a key stands once."""
+    """YAML as people mean it: `1e-3` is a number, `no` and `007` are text, a key stands once.
+
+    A name such as `1.10` or `true` stays as it was typed, wherever the schema wants a text.
+    """
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
 
@@ -26,7 +30,18 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(
                     None, None, f"`{key.value}` is given twice", key.start_mark
                 )
+            if not re.fullmatch(r"<<|0|[1-9]\d*", str(key.value)):  # or 1.1 and 1.10 were one key
+                key.tag = "tag:yaml.org,2002:str"
         return node
+
+
+def _spelt(kind: Any) -> Any:
+    def construct(loader: _Loader, node: yaml.ScalarNode) -> Any:
+        value = kind(node.value.replace("_", ""))
+        value.spelling = node.value
+        return value
+
+    return construct
 
 
 for _tag, _pattern in {
@@ -37,6 +52,8 @@ for _tag, _pattern in {
     "merge": r"<<",
 }.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^({_pattern})$"), None)
+for _tag, _kind in {"int": SpeltInt, "float": SpeltFloat, "bool": SpeltBool}.items():
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _spelt(_kind))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from layerscope.config.base import MAX_SAMPLES, Section, Several
+from layerscope.config.base import MAX_SAMPLES, Arguments, Section, Several, known_keys
 from layerscope.config.catalog import COMPARISONS, FIGURES, METRICS
 from layerscope.config.defaults import default_metrics
 from layerscope.config.sections import Data, Model, Train
@@ -137,7 +137,7 @@ class Look(Section):
     """The range of a heatmap's colours, or else of the vertical axis (to suit the values)."""
     dpi: PositiveInt = 150
     """Of PNG files."""
-    rc: dict[str, Any] = {}
+    rc: Arguments = {}
     """Any other Matplotlib setting, such as `font.family: serif`."""
 
 
@@ -160,11 +160,23 @@ class Figures(Look):
         return shared | own.model_dump(exclude_unset=True) | {"rc": self.rc | own.rc}
 
 
+class Comparison(Section):
+    runs: Several[str]
+    """The runs to compare, each with every other. A run alone compares its seeds."""
+    match: Literal["identity", "row"] = "identity"
+    """How samples are paired. `row` pairs different inputs, such as translations, line by line."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        return known_keys(cls, given) if isinstance(given, dict) else {"runs": given}
+
+
 class Study(Section):
     runs: dict[str, Run] = Field(min_length=1)
     """The runs, by name. A name becomes a folder."""
-    compare: list[Several[str]] = []
-    """Groups of runs to compare pairwise: `[[a, b]]`. A run alone compares its seeds."""
+    compare: list[Comparison] = []
+    """Groups of runs to compare, such as `[[a, b]]`. A group may have settings. See below."""
     figures: Figures = Figures()
     """The look of figures. See below."""
 
@@ -182,17 +194,21 @@ class Study(Section):
     @field_validator("compare", mode="before")
     @classmethod
     def _one_group(cls, groups: Any) -> Any:
-        flat = isinstance(groups, list) and groups and not any(isinstance(g, list) for g in groups)
-        return [groups] if flat or isinstance(groups, str) else groups
+        flat = isinstance(groups, list) and not any(isinstance(g, list | dict) for g in groups)
+        return [groups] if groups and (flat or not isinstance(groups, list)) else groups
 
     @property
-    def pairs(self) -> list[tuple[str, str]]:
-        groups = (group * 2 if len(group) == 1 else group for group in self.compare)
-        return list(dict.fromkeys(pair for group in groups for pair in combinations(group, 2)))
+    def pairs(self) -> dict[tuple[str, str], str]:
+        """How the samples of each pair of runs are matched."""
+        return {
+            pair: group.match
+            for group in self.compare
+            for pair in combinations(group.runs * 2 if len(group.runs) == 1 else group.runs, 2)
+        }
 
     @model_validator(mode="after")
     def _comparable(self) -> Self:
-        for name in {name for group in self.compare for name in group} - self.runs.keys():
+        for name in {name for group in self.compare for name in group.runs} - self.runs.keys():
             raise unknown("run in `compare`:", name, self.runs)
         for a, b in self.pairs:
             drawn = [self.runs[name] for name in (a, b) if self.runs[name].model]

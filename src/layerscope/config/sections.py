@@ -1,10 +1,10 @@
 """The `model`, `data` and `train` sections of a run."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from layerscope.config.base import MAX_TOKENS, Section, Several
+from layerscope.config.base import MAX_TOKENS, Arguments, Section, Several
 from layerscope.errors import unknown
 
 CONCEPTS = ("weekdays", "months", "sizes")
@@ -17,7 +17,7 @@ SOURCES = {
         *("modulus", "residues", "labels", "range", "order"),
         *("template", "separator", "held_out", "column", "label_column"),
     ),
-    "concepts": ("cyclic", "frames"),
+    "concepts": ("cyclic", "frames", "column"),
 }
 
 
@@ -26,14 +26,14 @@ class Model(Section):
     """A timm architecture, with or without a pretrained tag."""
     hf: str | None = None
     """A Hugging Face model: its name on the hub, or a folder."""
-    args: dict[str, Any] = {}
+    args: Arguments = {}
     """Passed to `timm.create_model`, or overriding the Hugging Face config."""
     pretrained: bool = False
     """With `train`: start from the pretrained weights, and so fine-tune."""
     checkpoints: str | list[str] | None = None
     """Weight files or Trainer folders: a glob, or a list in order."""
     revision: str | None = None
-    """The hub revision of a lone model."""
+    """A branch, tag or commit on the hub (`main`, as it is when the run begins)."""
     revisions: Several[str] | None = None
     """Hub revisions that form a series, such as `[step0, step1000]`."""
     ema: bool = False
@@ -57,8 +57,8 @@ class Model(Section):
     def _coherent(self) -> Self:
         if (self.timm is None) == (self.hf is None):
             raise ValueError("give exactly one of `timm` and `hf`")
-        if self.timm and (self.revision or self.revisions):
-            raise ValueError("`revision` and `revisions` need an `hf` model")
+        if self.timm and self.revisions:
+            raise ValueError("`revisions` needs an `hf` model")
         if self.hf and (self.mean or self.std or self.crop or self.pretrained):
             raise ValueError("`mean`, `std`, `crop` and `pretrained` need a `timm` model")
         if self.revisions and self.checkpoints:
@@ -78,18 +78,18 @@ class Data(Section):
     task: str | None = None
     """`modular`, or a table with the columns `input` and `label`."""
     concepts: str | list[str] | None = None
-    """`weekdays`, `months`, `sizes`, a list of words in order, or a file with one per line."""
+    """`weekdays`, `months`, `sizes`, a list of words in order, or a file of them."""
 
     root: str | None = None
     """builtin: where the files are, or are downloaded to (`~/.cache/layerscope`)."""
     classes: str | list[str] | None = None
-    """builtin, images: the classes to keep, as a list or a file with one per line."""
+    """builtin, images: the classes to keep, as a list or a file of them."""
     subset: str | None = None
     """dataset: its configuration."""
     split: str | None = None
     """dataset: the split (`validation`, else `test`, else the first)."""
     column: str | None = None
-    """texts, dataset, task: the input column (`text`, `image` or `input`)."""
+    """texts, dataset, task, concepts: the input column (`text`, `image`, `input` or `concept`)."""
     label_column: str | None = None
     """texts, dataset, task: the label column (`label`, if there is one)."""
     max_tokens: int | None = Field(None, ge=2, le=MAX_TOKENS)

@@ -10,7 +10,6 @@ import h5py
 import numpy as np
 from safetensors import SafetensorError
 
-from layerscope.data.text_files import read_column
 from layerscope.errors import InputError
 
 LABELS = ("label", "labels")
@@ -60,14 +59,3 @@ def as_texts(values: Any) -> list[str]:
 def take_texts(arrays: dict[str, Any], names: tuple[str, ...]) -> list[str] | None:
     found = [arrays.pop(name) for name in names if name in arrays]
     return as_texts(found[0].reshape(-1)) if found else None
-
-
-def read_labels(path: Path) -> list[str]:
-    if path.suffix != ".npy":
-        return read_column(path, "label")[0]
-    try:
-        return as_texts(np.load(path).reshape(-1))
-    except (ValueError, EOFError) as error:
-        raise InputError(
-            f"{path} cannot be read: {error}. Save the labels as `np.array(labels, dtype=str)`."
-        ) from None

@@ -7,6 +7,7 @@ from layerscope.data.text_files import read_list
 from layerscope.errors import InputError
 
 MAX_CONCEPTS = 200
+COLUMNS = "concept", "concepts", "word", "words", "text"
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,8 @@ def build_concepts(data: Data) -> Concepts:
     assert data.concepts is not None
     if isinstance(data.concepts, str) and (known := BUILT_IN.get(data.concepts)):
         return Concepts(known.words, known.cyclic, data.frames or known.frames)
-    words = read_list(data.concepts)
+    columns = [data.column] if data.column else COLUMNS
+    words = read_list(data.concepts, columns, hint=", or name its header under `data.column`")
     if not 4 <= len(words) <= MAX_CONCEPTS:
         raise InputError(
             f"data.concepts: expected 4 to {MAX_CONCEPTS} entries, one per line, and found "

@@ -16,7 +16,11 @@ class Item:
     id: str
     label: str | None
     load: Callable[[], Any]
-    """Gives a PIL image or a text."""
+    """Gives a PIL image, a text, or a list of chat messages."""
+    row: int
+    """Its place in the data, from 0: its line, its row, or its place among the sorted files."""
+    draw_key: int | None = None
+    """What the seeded order depends on, if not the id. Line-aligned files then draw alike."""
 
 
 @dataclass(frozen=True)
@@ -73,4 +77,9 @@ class Corpus:
 
 def shuffled(items: list[Item], seed: object) -> list[Item]:
     """An order by hash, so that adding an item moves no other."""
-    return sorted(items, key=lambda item: hashlib.sha256(ascii((seed, item.id)).encode()).digest())
+
+    def rank(item: Item) -> bytes:
+        key = item.id if item.draw_key is None else item.draw_key
+        return hashlib.sha256(ascii((seed, key)).encode()).digest()
+
+    return sorted(items, key=rank)

@@ -18,8 +18,12 @@ def folder_corpus(root: Path) -> Corpus:
     listing = list_images(root)
     if listing.ignored:
         print(f"{root}: ignored {listing.ignored} hidden or non-image entries.")
+    rows = {name: i for i, name in enumerate(listing.names)}
     train, validation = (
-        [Item(name, label, partial(read_image, root / name)) for name, label in split.items()]
+        [
+            Item(name, label, partial(read_image, root / name), rows[name])
+            for name, label in split.items()
+        ]
         for split in splits(root, listing.names)
     )
     return Corpus("image", train, validation)

@@ -11,6 +11,9 @@ from tqdm import tqdm
 
 from layerscope.allowance import threads
 from layerscope.files import atomic, read_json, write_json
+from layerscope.identity import Identity
+
+PER_SAMPLE = "ids", "tokens", "hashes", "source_rows"
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,9 @@ class Samples:
     """Token sequences: one per sample, unless there are `marks`."""
     marks: list[list[int]] = field(default_factory=list)
     """(sequence, position, sample): a sample is the mean of the tokens marked for it."""
+    hashes: list[int] = field(default_factory=list)
+    """Of each input as the data has it, so the same for every model."""
+    source_rows: list[int] = field(default_factory=list)
     controls: dict[str, "Samples"] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     """What else the model or a metric must know, such as `mean`, `std` and `classes`."""
@@ -30,12 +36,16 @@ class Samples:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def identity(self) -> Identity:
+        rows, size = self.source_rows or None, self.facts.get("total")
+        return Identity(len(self), self.ids, self.hashes or None, self.labels, rows, size)
+
     def __getitem__(self, part: slice) -> "Samples":
         pixels = None if self.pixels is None else self.pixels[part]
         labels = self.labels and self.labels[part]
-        return replace(
-            self, ids=self.ids[part], labels=labels, pixels=pixels, tokens=self.tokens[part]
-        )
+        lists = {name: getattr(self, name)[part] for name in PER_SAMPLE}
+        return replace(self, labels=labels, pixels=pixels, **lists)
 
     def cut(self, length: int) -> "Samples":
         return replace(self, tokens=[sequence[:length] for sequence in self.tokens])
@@ -44,6 +54,10 @@ class Samples:
 def save_samples(path: Path, samples: Samples) -> None:
     """Write all but the pixels, which `save_pixels` has put beside this path."""
     write_json(path, asdict(replace(samples, pixels=None)))
+
+
+def sample_files(path: Path, samples: Samples) -> list[Path]:
+    return [path, path.with_suffix(".npy")] if samples.ids and not samples.tokens else [path]
 
 
 def load_samples(path: Path) -> Samples:

@@ -1,13 +1,17 @@
 """Opening a run's images or texts, whatever their source."""
 
+from copy import copy
 from functools import partial
 from pathlib import Path
 
 from layerscope.config.sections import Data
+from layerscope.data.chat import Input, as_input, opening
 from layerscope.data.corpus import Corpus, Item
 from layerscope.data.images import folder_corpus
 from layerscope.data.stock import builtin_corpus, dataset_corpus
-from layerscope.data.text_files import read_column, read_list
+from layerscope.data.text_files import is_table, read_lines, read_list, read_table, require_table
+
+CLASS_COLUMNS = "class", "classes", "class_name", "label", "name"
 
 
 def open_corpus(data: Data) -> Corpus:
@@ -17,17 +21,29 @@ def open_corpus(data: Data) -> Corpus:
         corpus = _text_corpus(Path(data.texts).expanduser(), data)
     else:
         corpus = builtin_corpus(data) if data.builtin else dataset_corpus(data)
-    return (corpus.keeping(read_list(data.classes)) if data.classes else corpus).with_split()
+    if data.classes:
+        corpus = corpus.keeping(read_list(data.classes, CLASS_COLUMNS, corpus.classes))
+    return corpus.with_split()
 
 
 def _text_corpus(path: Path, data: Data) -> Corpus:
-    texts, labels = read_column(path, data.column or "text", data.label_column)
+    keys = [data.column] if data.column else ["text", "messages"]
+    read = require_table if is_table(path, data.label_column) else read_table
+    inputs: dict[int, Input]
+    if table := read(path, keys, data.label_column):
+        places = (f"{path}, line {line}" for line, _ in table.records)
+        inputs = dict(enumerate(map(as_input, table.cells(table.key), places)))
+        labels = table.labels(data.label_column)
+    else:
+        inputs, labels = dict(read_lines(path)), None
     items = [
         Item(
-            f"{i + 1}: {' '.join(text[:40].split())}",
+            f"{i + 1}: {opening(given)}",
             labels[i] if labels else None,
-            partial(str, text),
+            partial(copy, given),
+            row,
+            i,
         )
-        for i, text in enumerate(texts)
+        for i, (row, given) in enumerate(inputs.items())
     ]
     return Corpus("text", [], items)

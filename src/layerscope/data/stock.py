@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from layerscope.config.sections import Data
+from layerscope.data.chat import as_input
 from layerscope.data.corpus import Corpus, Item
 from layerscope.data.images import as_shown
 from layerscope.errors import InputError, unknown
@@ -43,15 +44,15 @@ def builtin_corpus(data: Data) -> Corpus:
             f"{data.builtin} is not in {root}, and its download failed: {error}"
         ) from None
     train, test = (
-        _items(split, np.asarray(part.data), (part.classes[i] for i in np.asarray(part.targets)))
-        for split, part in zip(("train", "test"), parts, strict=True)
+        _items(split, np.asarray(part.data), np.take(part.classes, np.asarray(part.targets)), start)
+        for split, part, start in (("train", parts[0], len(parts[1])), ("test", parts[1], 0))
     )
     return Corpus("image", train, test)
 
 
-def _items(prefix: str, images: np.ndarray, labels: Iterable[Any]) -> list[Item]:
+def _items(prefix: str, images: np.ndarray, labels: Iterable[Any], start: int = 0) -> list[Item]:
     return [
-        Item(f"{prefix}/{i}", str(label), partial(Image.fromarray, image))
+        Item(f"{prefix}/{i}", str(label), partial(Image.fromarray, image), start + i)
         for i, (image, label) in enumerate(zip(images, labels, strict=True))
     ]
 
@@ -83,25 +84,25 @@ def dataset_corpus(data: Data) -> Corpus:
     column, label = data.column or next(iter(images), "text"), data.label_column or "label"
     for name in {column, data.label_column or column} - features.keys():
         raise unknown("column", name, features)
-    convert: Any = as_shown if column in images else str
 
     def load(part: Any, i: int) -> Any:
-        return convert(part[i][column])
+        value = part[i][column]
+        return as_shown(value) if column in images else as_input(value, f"{data.dataset}, row {i}")
 
-    def items(name: str) -> list[Item]:
+    def items(name: str, start: int = 0) -> list[Item]:
         part, names = parts[name], getattr(features.get(label), "names", None)
         labels = part[label][:] if label in features else [None] * len(part)
         if names:  # test splits mark withheld labels with -1
             labels = [names[i] if i is not None and i >= 0 else None for i in labels]
         texts = () if column in images else part[column][:]
-        blank = {i for i, text in enumerate(texts) if not (text or "").strip()}
+        blank = {i for i, text in enumerate(texts) if not str(text or "").strip()}
         if blank:
             print(f"{data.dataset}: left out {len(blank)} blank texts of `{name}`.")
         return [
-            Item(f"{name}/{i}", None if y is None else str(y), partial(load, part, i))
+            Item(f"{name}/{i}", None if y is None else str(y), partial(load, part, i), start + i)
             for i, y in enumerate(labels)
             if i not in blank
         ]
 
-    rest = items("train") if "train" in parts and split != "train" else []
+    rest = items("train", len(parts[split])) if "train" in parts and split != "train" else []
     return Corpus("image" if column in images else "text", rest, items(split))

@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from layerscope.config.sections import Data
-from layerscope.data.text_files import read_column
+from layerscope.data.text_files import require_table
 from layerscope.errors import InputError
 
 Example = tuple[str, str]
@@ -76,8 +76,9 @@ def _modular(data: Data) -> tuple[list[Example], list[Example]]:
 
 def _from_file(data: Data) -> tuple[list[Example], list[Example]]:
     path = Path(str(data.task)).expanduser()
-    inputs, labels = read_column(path, data.column or "input", data.label_column or "label")
-    rows = list(dict.fromkeys(zip(inputs, labels or (), strict=True)))
+    table = require_table(path, [data.column or "input"], data.label_column)
+    labels = table.texts((data.label_column or "label").lower())
+    rows = list(dict.fromkeys(zip(table.texts(table.key), labels, strict=True)))
     by_label = grouped(rows)
     if len(by_label) < 2 or min(map(len, by_label.values())) < 3:
         raise InputError(

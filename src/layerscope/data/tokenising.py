@@ -1,12 +1,17 @@
 """Texts, tasks and concepts as token sequences."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from jinja2 import TemplateError
+
+from layerscope.data.chat import Input, Messages, opening
 from layerscope.data.concepts import Concepts
 from layerscope.data.samples import Samples
 from layerscope.data.tasks import Condition, Span, Task, controls
 from layerscope.errors import InputError
+from layerscope.identity import input_hash
 
 
 @dataclass(frozen=True)
@@ -15,18 +20,45 @@ class Reader:
     context: int
     """The most tokens that the model takes."""
 
-    def texts(self, texts: list[str], limit: int | None) -> list[list[int]]:
+    def texts(self, inputs: Sequence[Input], limit: int | None) -> list[list[int]]:
         limit = min(limit or self.context, self.context)
+        texts = [each if isinstance(each, str) else self._templated(each) for each in inputs]
+
+        def encode(rows: Iterable[int], length: int) -> dict[int, list[int]]:
+            found: dict[int, list[int]] = {}
+            for is_plain in (True, False):  # a chat template writes the special tokens itself
+                if alike := [i for i in rows if isinstance(inputs[i], str) == is_plain]:
+                    encoded = self.tokenizer(
+                        [texts[i] for i in alike],
+                        add_special_tokens=is_plain,
+                        truncation=True,
+                        max_length=length,
+                    )
+                    found |= dict(zip(alike, encoded["input_ids"], strict=True))
+            return found
+
         # One token more than the limit tells which texts are too long.
-        tokens = self.tokenizer(texts, truncation=True, max_length=limit + 1)["input_ids"]
-        long = [i for i, ids in enumerate(tokens) if len(ids) > limit]
-        for i in long:
-            tokens[i] = self.tokenizer(texts[i], truncation=True, max_length=limit)["input_ids"]
+        found = encode(range(len(texts)), limit + 1)
+        long = [i for i, ids in found.items() if len(ids) > limit]
+        tokens = [ids for _, ids in sorted((found | encode(long, limit)).items())]
         if long:
             print(f"Cut {len(long)} of {len(texts)} texts to {limit} tokens.")
         if [] in tokens:
             raise InputError(f"the text {texts[tokens.index([])]!r} has no tokens.")
         return tokens
+
+    def _templated(self, messages: Messages) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                "the data holds chat messages, but the model's tokenizer has no chat template. "
+                "Use an instruction-tuned model, or write each conversation as one text."
+            )
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False))
+        except (TemplateError, TypeError) as error:
+            raise InputError(
+                f"the model's chat template refuses the conversation {opening(messages)!r}: {error}"
+            ) from None
 
     def require_fit(self, length: int) -> None:
         if length > self.context:
@@ -58,7 +90,9 @@ class Reader:
             tokens, positions = self.marked(prompt, spans[-len(condition.measured) :])
             ids, labels = (list(column) for column in zip(*condition.measured, strict=True))
             marks = [[0, position, i] for i, position in enumerate(positions)]
-            return Samples(ids, labels, tokens=[tokens], marks=marks, facts={"prompt": prompt})
+            hashes = [input_hash(prompt[:end]) for _, end in spans[-len(ids) :]]
+            facts = {"prompt": prompt}
+            return Samples(ids, labels, tokens=[tokens], marks=marks, hashes=hashes, facts=facts)
 
         result = read(Condition(task.examples, task.examples))
         others = {name: read(condition) for name, condition in controls(task).items()}
@@ -80,5 +114,6 @@ class Reader:
             concepts.words,
             tokens=sequences,
             marks=marks,
+            hashes=[input_hash(word, *concepts.frames) for word in concepts.words],
             facts={"cyclic": concepts.cyclic},
         )

@@ -81,6 +81,8 @@ def layer_pairs(
         )
         ax.label_outer()
     canvas.figure.colorbar(image, ax=axes, label=label, aspect=30, pad=0.02)
+    if pairing := next(iter(last.get("pairing", ())), ""):
+        canvas.figure.supxlabel(f"{pairing.capitalize()}.", fontsize="medium")
 
 
 def checkpoint_pairs(canvas: Canvas, table: pd.DataFrame) -> None:

@@ -15,6 +15,8 @@ from layerscope.numerics.neighbours import first_equal
 from layerscope.numerics.principal import narrowed
 
 FOLDS = 5
+BLOCK = 2**22
+"""The most targets, weights or scores held at once, which many classes would make huge."""
 
 
 def measure(view: View, permutations: int, penalty: float) -> Iterator[Row]:
@@ -63,23 +65,44 @@ def accuracy(x: Array, classes: np.ndarray, permutations: int, penalty: float) -
     for rows in held:  # permuting within folds keeps them stratified
         labellings[1:, rows] = rng.permuted(labellings[1:, rows], axis=1)
     parts = [z[beside(z, rows)] for rows in held]
-    one_hot = np.eye(classes.max() + 1)
-    targets = [beside(z, one_hot[labellings[:, rows].T].reshape(len(rows), -1)) for rows in held]
-    sums = [
-        (a.T @ a, a.T @ y, a.sum(axis=0), y.sum(axis=0))
-        for a, y in zip(parts, targets, strict=True)
-    ]
-    totals = [sum(terms) for terms in zip(*sums, strict=True)]
+    count = classes.max() + 1
+    squares = [(part.T @ part, part.sum(axis=0)) for part in parts]
+    all_xx, all_x = (sum(terms) for terms in zip(*squares, strict=True))
     ridge = beside(z, penalty * len(z) * np.eye(z.shape[1]))
-    right = np.zeros(len(labellings))
-    for rows, part, own in zip(held, parts, sums, strict=True):
-        xx, xy, x_sum, y_sum = (total - term for total, term in zip(totals, own, strict=True))
-        mean = x_sum / (len(z) - len(rows))
-        weights = xp.linalg.solve(xx - xp.outer(mean, x_sum) + ridge, xy - xp.outer(mean, y_sum))
-        scores = host((part - mean) @ weights + y_sum / (len(z) - len(rows)))
-        right += (
-            labellings[:, rows] == scores.reshape(len(rows), len(labellings), -1).argmax(axis=2).T
-        ).sum(axis=1)
-    return proportion(
-        right[0] / len(z), len(z), right[1:].mean() / len(z) if permutations else np.nan
-    )
+    right = []
+    for group in _slices(len(labellings), count * z.shape[1]):
+        sums = [
+            _class_sums(a, labellings[group, rows], count)
+            for a, rows in zip(parts, held, strict=True)
+        ]
+        all_xy, all_y = (sum(terms) for terms in zip(*sums, strict=True))
+        hits = 0
+        for rows, part, (xx, x_sum), (xy, y_sum) in zip(held, parts, squares, sums, strict=True):
+            rest = len(z) - len(rows)
+            mean, y_sum = (all_x - x_sum) / rest, all_y - y_sum
+            covariance = all_xx - xx - xp.outer(mean, all_x - x_sum) + ridge
+            weights = xp.linalg.solve(covariance, all_xy - xy - xp.outer(mean, y_sum))
+            for block in _slices(len(rows), weights.shape[1]):
+                scores = (part[block] - mean) @ weights
+                scores += y_sum / rest
+                best = host(xp.argmax(scores.reshape(len(scores), -1, count), 2))
+                hits += (labellings[group, rows[block]] == best.T).sum(axis=1)
+        right.append(hits)
+    true, *shuffled = np.concatenate(right) / len(z)
+    return proportion(true, len(z), np.mean(shuffled) if permutations else np.nan)
+
+
+def _slices(length: int, numbers_each: int) -> list[slice]:
+    step = max(BLOCK // numbers_each, 1)
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def _class_sums(x: Array, labellings: np.ndarray, count: int) -> tuple[Array, Array]:
+    """X^T Y and the column sums of Y, where Y holds each labelling's one-hot columns in turn."""
+    columns, width = labellings.T + count * np.arange(len(labellings)), count * len(labellings)
+    products = 0
+    for block in _slices(len(x), width):
+        one_hot = np.zeros((len(columns[block]), width))
+        np.put_along_axis(one_hot, columns[block], 1, axis=1)
+        products += x[block].T @ beside(x, one_hot)
+    return products, beside(x, np.bincount(columns.ravel(), minlength=width).astype(float))

@@ -49,7 +49,7 @@ def load(spec: Model, checkpoint: Checkpoint) -> tuple[Any, bool]:
     """The model, and whether its head holds trained weights."""
     path = Path(checkpoint.path) if checkpoint.path else None
     folder = str(path) if path and (path / "config.json").exists() and not spec.ema else None
-    revision = checkpoint.revision or spec.revision
+    revision = checkpoint.commit or checkpoint.revision or spec.revision
     config = _fetch(transformers.AutoConfig, spec, folder, revision=revision, **spec.args)
     options = {
         "config": config,
@@ -66,6 +66,8 @@ def load(spec: Model, checkpoint: Checkpoint) -> tuple[Any, bool]:
         model, info = kind.from_pretrained(None, state_dict=state, **options)
     else:
         try:
+            # A compiled model, or one with compiled parts, is saved with this in its keys.
+            options["key_mapping"] = {r"_orig_mod\.": ""}
             model, info = _fetch(_architecture(config), spec, folder, revision=revision, **options)
         except SafetensorError as error:
             raise damaged(Path(folder or str(spec.hf)), error) from None

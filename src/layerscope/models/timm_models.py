@@ -16,10 +16,39 @@ from layerscope.models.weights import read_weights, require_backbone
 MAX_SIDE = 2048
 
 
-def create(spec: Model, pretrained: bool, **extra: Any) -> Any:
+def _name(spec: Model) -> str:
     name = str(spec.timm).removeprefix("timm/")
     if ":" not in name and not timm.is_model(name):
         raise unknown("timm model", name, timm.list_models())
+    return name
+
+
+def hub_source(spec: Model, loads_weights: bool) -> tuple[str | None, str | None]:
+    """The repository and revision that timm would read, if it would read any."""
+    name, overlay = _name(spec), spec.args.get("pretrained_cfg_overlay") or {}
+    source, location = timm.models.parse_model_name(name)
+    if source is None and loads_weights and "pretrained_cfg" not in spec.args:
+        try:
+            config = timm.models.resolve_pretrained_cfg(name, None, overlay)
+        except RuntimeError as error:
+            raise InputError(f"timm cannot build {name}: {error}") from None
+        source, location = config.hf_hub_id and not config.file and "hf-hub", config.hf_hub_id
+    if source != "hf-hub":
+        return None, None
+    repository, _, revision = location.partition("@")
+    return repository, spec.revision or revision or None
+
+
+def create(spec: Model, pretrained: bool, **extra: Any) -> Any:
+    name = _name(spec)
+    repository, revision = hub_source(spec, pretrained)
+    if repository and revision and ":" in name:
+        name = f"hf-hub:{repository}@{revision}"
+    elif repository and revision:
+        overlay = spec.args.get("pretrained_cfg_overlay") or {}
+        loader = timm.models.resolve_pretrained_cfg(name, None, overlay).custom_load
+        pinned = {"hf_hub_id": f"{repository}@{revision}", "custom_load": loader}
+        extra["pretrained_cfg_overlay"] = overlay | pinned
     if np.max(spec.args.get("img_size", 0)) > MAX_SIDE:
         raise InputError(f"model.args.img_size: the limit is {MAX_SIDE} pixels a side.")
     try:

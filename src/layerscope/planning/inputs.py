@@ -1,41 +1,22 @@
-"""Digests of what the user brings, so that a change in it is noticed."""
+"""The files that the user brings, so that a change in any of them is noticed."""
 
-import hashlib
+import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from layerscope.config.sections import CONCEPTS, Data, Model
+from layerscope.contents import KNOWN_HASHES, file_hashes, files_of
 from layerscope.data.folders import list_images
-from layerscope.errors import InputError
-from layerscope.files import digest, read_json, stamp, write_json
+from layerscope.files import digest
 
 
-def contents(files: list[Path], memo: Path) -> list[str]:
-    """A hash of each file. `memo` spares reading those whose size and time are as before."""
-    known = {}
-    with suppress(OSError, ValueError):
-        known = read_json(memo)
-    if len(files) - len(known) > 5000:
-        print(f"Reading {len(files):,} files once, to notice later changes.", file=sys.stderr)
-    now = {}
-    for file in files:
-        try:
-            stat = file.stat()
-            key = f"{file}|{stat.st_size}|{stat.st_mtime_ns}|{stat.st_ctime_ns}"
-            now[key] = known.get(key) or hashlib.sha256(file.read_bytes()).hexdigest()[:16]
-        except OSError as error:
-            raise InputError(
-                f"{file}: {error.strerror}. Paths are relative to {Path.cwd()}."
-            ) from None
-    if now != known:
-        with suppress(OSError):  # only a cache, and cluster jobs may write it at the same moment
-            write_json(memo, now)
-    return list(now.values())
+def data_digest(data: Data) -> str:
+    """Of what the data holds, and not of where its files happen to be.
 
-
-def data_digest(data: Data, memo: Path) -> str:
-    """Of the data's settings and content, and not of where its files happen to be."""
+    It is part of the name of a folder of checkpoints, so for images its value must never change.
+    """
     paths = {
         "texts": data.texts,
         "task": data.task != "modular" and data.task,
@@ -47,26 +28,38 @@ def data_digest(data: Data, memo: Path) -> str:
     if data.images:
         root = Path(data.images).expanduser()
         files |= {f"images/{name}": root / name for name in list_images(root).names}
-    settings = data.model_dump(
-        exclude_defaults=True, exclude={"images", "root", *(paths.keys() & files.keys())}
-    )
-    hashes = contents(list(files.values()), memo) if files else []
-    return digest(
-        settings, formats, list(files), hashes, _folder_stamp(data.dataset, recursive=True)
-    )
+    if len(files) > 5000 and not KNOWN_HASHES.exists():
+        print(f"Reading {len(files):,} files once, to notice later changes.", file=sys.stderr)
+    choice = {"builtin", "dataset", *paths.keys() - files.keys()}
+    settings = data.model_dump(include=choice, exclude_none=True)
+    dataset = file_hashes(_dataset_files(data.dataset))
+    return digest(settings, formats, list(files), file_hashes(files.values()), dataset)
 
 
-def model_digest(model: Model) -> str:
-    """Of what decides the model's values and inputs, whichever checkpoint it loads."""
-    elsewhere = {"checkpoints", "revisions", "device", "classes", "trust_code"}
-    return digest(
-        model.model_dump(exclude_defaults=True, exclude=elsewhere), _folder_stamp(model.hf)
-    )
+def _dataset_files(name: str | None) -> list[Path]:
+    """Without the files that `datasets` itself adds to a folder when it is used."""
+    files = sorted(Path(name).expanduser().rglob("[!.]*")) if name else []
+    return [file for file in files if file.is_file() and not file.name.startswith("cache-")]
 
 
-def _folder_stamp(name: str | None, recursive: bool = False) -> list[object]:
-    folder = Path(name).expanduser() if name else None
-    if not (folder and folder.is_dir()):
-        return []
-    inner = sorted(path for path in folder.rglob("*") if path.is_dir()) if recursive else []
-    return [stamp(path) for path in (folder, *inner)]
+def model_files(model: Model) -> list[str]:
+    """The model's own folder, and any file that its arguments name, such as `checkpoint_path`."""
+    folder = model.hf or re.sub(r"(?i)^local-dir:|.*", "", str(model.timm), count=1)
+    named = [Path(text).expanduser() for text in _texts_in(model.args) if _is_file(text)]
+    is_local = folder and Path(folder).expanduser().is_dir()
+    return [*(files_of(Path(folder).expanduser()) if is_local else ()), *map(str, named)]
+
+
+def _is_file(text: str) -> bool:
+    try:
+        return Path(text).expanduser().is_file()
+    except (OSError, RuntimeError):  # a text that cannot even be a path
+        return False
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)

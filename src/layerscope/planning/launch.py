@@ -1,25 +1,94 @@
-"""What the Snakefile does before Snakemake builds its graph."""
+"""What the Snakefile does before Snakemake builds its graph, and before the first job starts."""
 
 import logging
 import os
+import re
 import shlex
 import shutil
 import sys
 import time
-import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from layerscope import locking
+from layerscope import locking, receipts
 from layerscope.config.loading import load_study
+from layerscope.contents import file_hashes
 from layerscope.errors import InputError
-from layerscope.files import CURRENT_METRICS, manifest_holds, read_json, write_json
-from layerscope.jobs import DISK_FULL, NO_ROOM, failures
+from layerscope.files import read_json
+from layerscope.jobs import DISK_FULL, NO_ROOM, Job, failures
 from layerscope.planning.run import RESULTS, RunPlan, training_code
 from layerscope.planning.study import StudyPlan
 
 STARTED = time.time()
 LOGS = RESULTS / "logs"
+
+
+@dataclass
+class Launch:
+    """Tells Snakemake which jobs must run, since its own record sees no content and no code."""
+
+    plan: StudyPlan
+    is_launcher: bool = True
+    """A job on a cluster reads the Snakefile again, and decides nothing."""
+    jobs: dict[str, Job] = field(default_factory=dict)
+    """By output."""
+    outdated: set[str] = field(default_factory=set)
+
+    def consider(self, job: Job) -> None:
+        if job.output not in self.jobs:
+            self.jobs[job.output] = job
+            if self.is_launcher and (
+                self.outdated.intersection(job.inputs) or not job.is_current()
+            ):
+                self.outdated.add(job.output)
+
+    def review(self) -> None:
+        """Find the tables that are out of date, whichever targets were asked for."""
+        for job in self.plan.table_jobs():
+            self.consider(job)
+
+    def inputs(self, job: Job, dag: Any) -> list[str]:
+        """The job's inputs. If it is out of date, Snakemake's graph is told to run it."""
+        self.consider(job)
+        if job.output in self.outdated:
+            dag.forcefiles.add(job.output)
+        return [*job.inputs, *job.after]
+
+    def mark_tables(self) -> None:
+        """A table that is out of date, or has left the config, is hidden from `layerscope.load`."""
+        planned = [output for output in self.jobs if output.endswith(".csv")]
+        for run in self.plan.runs.values():
+            planned += map(str, run.folder.glob("metrics/*.csv"))
+        for table in planned:
+            receipts.mark_outdated(Path(table), table in self.outdated or table not in self.jobs)
+
+    def begin(self, outputs: Iterable[str], forced: Iterable[str] = ()) -> None:
+        """Before these jobs run. One that the user forced, or whose output the user deleted,
+        reuses none of its earlier work."""
+        afresh = set(forced)
+        for run in self.plan.runs.values():
+            if run.run.train:
+                run.training.set_up()
+            set_aside_other_series(run)
+        for name in outputs:
+            output = Path(name)
+            if name in afresh or (receipts.was_finished(output) and not output.exists()):
+                for part in self.jobs[name].parts:
+                    receipts.forget(Path(part))
+            receipts.withdraw(output)
+
+    def on_start(self, dag: Any, settings: Any) -> None:
+        """`settings` are the user's own requests, which the graph has mixed with ours."""
+        named = {*settings.forcerun, *(settings.targets if settings.forcetargets else ())}
+        named |= {os.path.relpath(name) for name in named}
+        rules = {str(job.output[0]): job.rule.name for job in dag.needrun_jobs() if job.output}
+        forced = (name for name in rules if settings.forceall or {name, rules[name]} & named)
+        try:
+            self.begin(rules, forced)
+        except OSError as error:
+            sys.exit(_explained(error))
 
 
 def prefer_in_jobs(source: Path) -> None:
@@ -28,64 +97,62 @@ def prefer_in_jobs(source: Path) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source), os.getenv("PYTHONPATH")]))
 
 
-def launch(
+def start(
     default: Path, files: list[Path], overrides: dict[str, Any], is_launcher: bool, dry_run: bool
-) -> StudyPlan:
+) -> Launch:
     """Read and check the config. A mistake ends the process with one message."""
     try:
-        plan = StudyPlan(load_study(default, files, overrides))
-        if not is_launcher:  # a cluster job reads the Snakefile again
-            return plan
-        alone = locking.take_over()
-        if not (alone or dry_run):
+        launch = Launch(StudyPlan(load_study(default, files, overrides)), is_launcher)
+        if not is_launcher:
+            return launch
+        if not (dry_run or locking.take_over()):
             raise InputError(
                 "another run is at work in this folder. Wait for it, or stop it, and run again."
             )
-        plan.check_inputs()
-        for run in plan.runs.values() if alone else ():
-            forget_absent_seeds(run)
-            recheck_if_in_doubt(run)
-            if not dry_run:
-                write_json(run.folder / CURRENT_METRICS, run.metrics)
-    except OSError as error:
-        sys.exit(f"Error: {DISK_FULL if error.errno in NO_ROOM else error}")
-    except InputError as error:
-        sys.exit(f"Error: {error}")
+        launch.plan.check_inputs()
+        launch.review()
+        if not dry_run:
+            launch.mark_tables()
+    except (OSError, InputError) as error:
+        sys.exit(_explained(error))
     hide_exit_status()
-    for run in plan.runs.values():
+    for run in launch.plan.runs.values():
         for notice in notices(run):
             print(f"{run.name}: {notice}", file=sys.stderr)
-    return plan
+    return launch
 
 
-def recheck_if_in_doubt(run: RunPlan) -> None:
-    """Snakemake does not see the files behind a manifest, and it trusts results that its record
-    does not describe, such as moved or restored ones. So each launch leaves the same mark with
-    both. Jobs that recheck keep all that is current."""
-    marks = locking.STATE / "launches" / run.name, run.folder / "cache/launch"
-    known = all(path.exists() for path in (*marks, run.recheck))
-    known = known and read_json(marks[0]) == read_json(marks[1])
-    manifests = [Path(name) for name in run.description + run.extracted]
-    present = [manifest for manifest in manifests if manifest.exists()]
-    mark = uuid.uuid4().hex
-    if not known or not all(map(manifest_holds, present)):
-        write_json(run.recheck, mark)
-    for path in marks:
-        write_json(path, mark)
+def _explained(error: Exception) -> str:
+    return f"Error: {DISK_FULL if getattr(error, 'errno', None) in NO_ROOM else error}"
 
 
-def forget_absent_seeds(run: RunPlan) -> None:
-    """A seed's list of checkpoints stands beside their folder, and stays if that is moved away."""
-    for seed in run.seeds:
-        for manifest in run.trained(seed):
-            if not run.is_trained(seed):
-                Path(manifest).unlink(missing_ok=True)
+def set_aside_other_series(run: RunPlan) -> None:
+    """Leave only this series in `activations/`. The rest is moved and not deleted, because the
+    checkpoints that it came from may be gone."""
+    current = {*run.extracted, *(file for files in run.snapshots.values() for file in files)}
+    for file in sorted(run.folder.glob("activations/seed_*/*")):
+        if str(file) in current:
+            continue
+        if re.fullmatch(r"part_\d+\.json", file.name):
+            file.unlink()
+        elif re.fullmatch(r"(model|(epoch|step)_\d+)\.h5", file.name):
+            name = f"{file.stem}-{file_hashes([file])[0][:8]}.h5"
+            aside = run.folder / "set_aside" / file.parent.name / name
+            aside.parent.mkdir(parents=True, exist_ok=True)
+            file.rename(aside)
+            print(
+                f"{run.name}: {file.name} has left the series. It is now {aside}.", file=sys.stderr
+            )
 
 
 def notices(run: RunPlan) -> list[str]:
     found = []
     if left_out := run.brought[1]:
         found.append(f"left out {', '.join(left_out)}, for want of a number in the name.")
+    if run.run.train and run.training.inherited:
+        found.append(
+            f"{run.training.inherited} has this same training. Its checkpoints are reused."
+        )
     manifests = [read_json(path) for path in map(Path, run.trained()) if path.exists()]
     if any(
         record["code"] != training_code()
@@ -93,7 +160,7 @@ def notices(run: RunPlan) -> list[str]:
         for record in manifest["records"]
     ):
         folder, aside = (
-            shlex.quote(f"{run.training_folder}{end}")
+            shlex.quote(f"{run.training.folder}{end}")
             for end in ("", time.strftime(".%Y%m%d-%H%M%S"))
         )
         found.append(

@@ -8,21 +8,29 @@ from typing import Any
 from layerscope import series
 from layerscope.config.catalog import FIGURES, METRICS
 from layerscope.config.schema import Run
-from layerscope.files import digest, stamp
+from layerscope.contents import files_of
 from layerscope.jobs import Job
 from layerscope.planning.code import fingerprint
-from layerscope.planning.inputs import contents, data_digest, model_digest
+from layerscope.planning.inputs import data_digest, model_files
+from layerscope.planning.training import Training
 from layerscope.series import Checkpoint
 
 RESULTS = Path("results")
 
 
-def stage(name: str, *modules: str) -> str:
-    return fingerprint(f"layerscope.stages.{name}", *modules)
+def job(stage: str, output: str | Path, *modules: str, **fields: Any) -> Job:
+    """`modules` are those that the stage imports by name, and whose code counts with its own."""
+    return Job(stage, str(output), fingerprint(f"layerscope.stages.{stage}", *modules), **fields)
 
 
 def training_code() -> str:
     return fingerprint("layerscope.training.loop")
+
+
+def weight_files(checkpoints: list[Checkpoint]) -> list[str]:
+    """Those that the user brought. Checkpoints trained here are the results of a job."""
+    own = (each.path for each in checkpoints if each.path and not each.trained_here)
+    return [file for path in own for file in files_of(path)]
 
 
 @dataclass(frozen=True)
@@ -40,34 +48,16 @@ class RunPlan:
 
     @cached_property
     def data_key(self) -> str | None:
-        return (
-            data_digest(self.run.data, self.folder / "cache/digests.json")
-            if self.run.data
-            else None
-        )
+        return data_digest(self.run.data) if self.run.data else None
 
     @cached_property
-    def model_key(self) -> str | None:
-        return model_digest(self.run.model) if self.run.model else None
+    def model_files(self) -> list[str]:
+        return model_files(self.run.model) if self.run.model else []
 
     @cached_property
-    def probe_key(self) -> str:
-        drawn = self.run.samples, self.run.probe_seed, bool(self.run.train)
-        return digest(self.data_key, self.model_key, drawn, fingerprint("layerscope.stages.probe"))
-
-    @cached_property
-    def training_key(self) -> str:
-        """Names the folder of checkpoints. The code is no part of it, so an upgrade keeps them."""
-        assert self.run.model and self.run.train
-        model = self.run.model.model_dump(
-            exclude_defaults=True, include={"timm", "args", "pretrained", "mean", "std", "crop"}
-        )
-        recipe = self.run.train.model_dump(exclude_defaults=True, exclude={"seeds", "compile"})
-        return digest(model, recipe, self.data_key)[:10]
-
-    @property
-    def training_folder(self) -> Path:
-        return self.folder / "checkpoints" / self.training_key
+    def training(self) -> Training:
+        assert self.run.model and self.run.train and self.data_key
+        return Training(self.folder, self.run.model, self.run.train, self.data_key)
 
     @cached_property
     def brought(self) -> tuple[list[Checkpoint], list[str]]:
@@ -84,58 +74,61 @@ class RunPlan:
 
         def checkpoint(name: str) -> Checkpoint:
             where = numbers.get(name), unit if numbers else None
-            if revisions:
-                return Checkpoint(*where, revision=name)
-            return Checkpoint(*where, path=name, stamp=digest(name, stamp(Path(name))))
+            return Checkpoint(*where, revision=name) if revisions else Checkpoint(*where, path=name)
 
         kept = list(numbers or names)
         return [checkpoint(name) for name in kept], [name for name in names if name not in kept]
 
-    def checkpoints(self, seed: int) -> list[Checkpoint]:
+    @cached_property
+    def _series(self) -> dict[int, list[Checkpoint]]:
         if not self.run.train:
-            return self.brought[0]
-        folder = self.training_folder / f"seed_{seed}"
-        return [
-            Checkpoint(epoch, "epoch", str(folder / f"epoch_{epoch:03d}.safetensors"))
-            for epoch in range(self.run.train.epochs + 1)
-        ]
+            return {0: self.brought[0]}
+        return {
+            seed: [
+                Checkpoint(n, "epoch", str(self.training.checkpoint(seed, n)), trained_here=True)
+                for n in range(self.run.train.epochs + 1)
+            ]
+            for seed in self.seeds
+        }
+
+    def checkpoints(self, seed: int | None = None) -> list[Checkpoint]:
+        """Of the first seed, if none is named."""
+        return self._series[self.seeds[0] if seed is None else seed]
 
     def chosen(self, metric: str) -> list[int | None]:
-        numbers = [checkpoint.number for checkpoint in self.checkpoints(0)]
+        numbers = [checkpoint.number for checkpoint in self.checkpoints()]
         return series.choose(numbers, getattr(self.run, metric).checkpoints, metric)
 
     # Files
 
     @property
     def description(self) -> list[str]:
-        return [str(self.folder / "run.json")] if self.run.model else []
-
-    @property
-    def recheck(self) -> Path:
-        """The root of this run's jobs. Rewriting it has them all verify what they have kept."""
-        return self.folder / "cache/recheck"
-
-    def is_trained(self, seed: int) -> bool:
-        return Path(str(self.checkpoints(seed)[-1].path)).exists()
-
-    def training_inputs(self, seed: int) -> list[str]:
-        """None once the seed is trained, so that a new probe set or an upgrade never touches it."""
-        if self.is_trained(seed):
-            return []
-        parts = (f"{part}.{end}" for part in ("training", "validation") for end in ("json", "npy"))
-        return [*self.description, *(f"{self.folder}/cache/decoded/{part}" for part in parts)]
+        return [f"{self.folder}/run.json"] if self.run.model else []
 
     def trained(self, *seeds: int) -> list[str]:
         if not self.run.train:
             return []
-        return [str(self.training_folder / f"seed_{seed}.json") for seed in seeds or self.seeds]
+        return [f"{self.training.folder}/seed_{seed}.json" for seed in seeds or self.seeds]
+
+    @property
+    def _parts(self) -> list[tuple[int, int]]:
+        count = -(-len(self.checkpoints()) // self.run.checkpoints_per_job)
+        return [(seed, part) for seed in self.seeds for part in range(count)]
+
+    def _manifest(self, seed: int, part: int) -> str:
+        return f"{self.folder}/activations/seed_{seed}/part_{part}.json"
 
     @property
     def extracted(self) -> list[str]:
-        parts = range(-(-len(self.checkpoints(0)) // self.run.checkpoints_per_job))
-        return [
-            f"{self.folder}/activations/seed_{s}/part_{p}.json" for s in self.seeds for p in parts
-        ]
+        return [self._manifest(*each) for each in self._parts]
+
+    @cached_property
+    def snapshots(self) -> dict[int, list[str]]:
+        """Each seed's HDF5 files, in order."""
+        return {
+            seed: [f"{self.folder}/activations/seed_{seed}/{each.name}.h5" for each in checkpoints]
+            for seed, checkpoints in self._series.items()
+        }
 
     @property
     def metrics(self) -> list[str]:
@@ -166,10 +159,10 @@ class RunPlan:
         others = [name for name in spec.uses if name in self.metrics]
         return [self.table(name) for name in (metric.name, *others)]
 
-    def spare(self, metric: str) -> list[str]:
+    def _spare(self, metric: str) -> list[str]:
         """Samples outside the probe set, for a head to be fitted on, if the model may need one."""
         needed = "loss" in METRICS[metric].checks and not self.run.train
-        return [str(self.folder / "cache/spare.json")] if needed else []
+        return [f"{self.folder}/cache/spare.json"] if needed else []
 
     # Jobs
 
@@ -186,66 +179,139 @@ class RunPlan:
         full = self._settings("samples", "train", *self.metrics)
         return stated | {name: value for name, value in full.items() if value}
 
-    def probe_job(self) -> Job:
-        first = None if self.run.train else asdict(self.checkpoints(0)[0])
+    def _probe(self) -> tuple[dict[str, Any], list[str]]:
+        """The settings of the probe set, and the model's files that it depends on."""
+        first = [] if self.run.train else self.checkpoints()[:1]
         settings = self._settings("model", "data", "samples", "probe_seed")
-        return Job({"probe": settings | {"first": first, "key": self.probe_key}})
+        settings |= {"first": asdict(first[0]) if first else None, "data_key": self.data_key}
+        return settings, self.model_files + weight_files(first)
 
     def prepare_job(self) -> Job:
-        settings = self._settings("pooling", "layers", "token_moments") | self.probe_job().arguments
-        checks = {name: METRICS[name].checks for name in self.metrics}
-        projected = [
-            name
-            for metric in self.metrics
-            for name in getattr(getattr(self.run, metric), "layers", None) or ()
-        ]
-        files = len(self.checkpoints(0)) * len(self.seeds)
-        return Job(
-            settings, stage("prepare"), {"checks": checks, "files": files, "projected": projected}
+        assert self.run.model
+        probe, sources = self._probe()
+        fine_tuned = self.run.train and self.run.model.pretrained
+        arguments = self._settings("pooling", "layers", "token_moments") | {
+            "probe": probe,
+            "revisions": self.run.model.revisions or [],
+            "fine_tuning": str(self.training.folder) if fine_tuned else None,
+        }
+        checks = {
+            "checks": {name: METRICS[name].checks for name in self.metrics},
+            "files": len(self.checkpoints()) * len(self.seeds),
+            "projected": [
+                name
+                for metric in self.metrics
+                for name in getattr(getattr(self.run, metric), "layers", None) or ()
+            ],
+        }
+        return job(
+            "prepare",
+            self.description[0],
+            arguments=arguments,
+            sources=sources,
+            advisory=checks | {"model_files": sources},
+            parts=[f"{self.folder}/cache/probe.json"],
         )
 
+    def spare_job(self) -> Job:
+        output, arguments = f"{self.folder}/cache/spare.json", {"probe": self._probe()[0]}
+        return job("spare", output, arguments=arguments, inputs=self.description)
+
     def decode_job(self) -> Job:
-        return Job(
-            {}, (self.model_key, self.data_key, stage("decode")), self._settings("model", "data")
+        return job(
+            "decode",
+            f"{self.folder}/cache/decoded/training.json",
+            arguments=self._settings("model", "data"),
+            watched=self.data_key,
+            sources=self.model_files,
+            after=self.description,
         )
 
     def train_job(self, seed: int) -> Job:
-        """Its output's path holds all that it depends on."""
+        """Its output's path holds all that it depends on. Once the seed is finished it waits for
+        nothing, so that a new probe set or an upgrade never touches it."""
         settings = self._settings("model", "train")
         settings["train"]["seeds"] = [seed]
-        return Job({}, advisory=settings | {"code": training_code()})
-
-    def scores_job(self) -> Job:
-        return Job({}, (self.trained(), stage("scores")))
+        needed = [*self.description, self.decode_job().output]
+        after = [] if self.training.is_finished(seed) else needed
+        advisory = settings | {"training_code": training_code()}
+        return Job("train", self.trained(seed)[0], code="", advisory=advisory, after=after)
 
     def extract_job(self, seed: int, part: int) -> Job:
         size = self.run.checkpoints_per_job
-        checkpoints = [asdict(each) for each in self.checkpoints(seed)[part * size :][:size]]
-        job = self._settings("pooling", "layers") | {"checkpoints": checkpoints}
+        checkpoints = self.checkpoints(seed)[part * size :][:size]
+        arguments = self._settings("pooling", "layers")
+        arguments["checkpoints"] = [asdict(each) for each in checkpoints]
         if self.run.model:
-            job |= self._settings("model", "token_moments", "batch_size") | {"seed": seed}
-            return Job(job | {"key": digest(self.probe_key, stage("extract"))})
-        labels = [Path(self.run.labels).expanduser()] if self.run.labels else []
-        labelled = contents(labels, self.folder / "cache/digests.json")
-        return Job(job | {"labels": self.run.labels, "key": digest(labelled, stage("ingest"))})
+            arguments |= self._settings("model", "token_moments", "batch_size")
+            arguments |= {"seed": seed, "model_files": self.model_files}
+            others = self.model_files
+        else:
+            others = [str(Path(self.run.labels).expanduser())] if self.run.labels else []
+            arguments["labels"] = others[0] if others else None
+        return job(
+            "extract" if self.run.model else "ingest",
+            self._manifest(seed, part),
+            arguments=arguments,
+            inputs=self.description + self.trained(seed),
+            sources=others + weight_files(checkpoints),
+            parts=self.snapshots[seed][part * size :][:size],
+        )
 
     def metric_job(self, metric: str) -> Job:
-        spec, chosen = METRICS[metric], self.chosen(metric)
+        spec, table = METRICS[metric], self.table(metric)
+        if spec.reads == "training":
+            return job("scores", table, inputs=self.trained(), advisory={"seeds": self.trained()})
+        chosen, cache = self.chosen(metric), f"{self.folder}/cache/{metric}"
         settings = getattr(self.run, metric).model_dump(exclude={"checkpoints"})
-        job = {"module": spec.module, "settings": settings}
+        arguments = {"module": spec.module, "settings": settings, "cache": cache}
         if spec.reads == "activations":
-            job |= self._settings("intervals") | {"numbers": chosen, "checks": spec.checks}
-            job["code"] = stage("measure", spec.module)
-            return Job(job, self.extracted, {"device": self.run.metrics_device})
+            arguments |= self._settings("intervals") | {"numbers": chosen, "checks": spec.checks}
+            files = [file for each in self.snapshots.values() for file in each]
+            return job(
+                "measure",
+                table,
+                spec.module,
+                arguments=arguments,
+                inputs=self.extracted,
+                advisory={"device": self.run.metrics_device, "files": files},
+                parts=[cache],
+            )
         steps = []
-        for seed in self.seeds:
-            every = [asdict(each) for each in self.checkpoints(seed)]
-            wanted = [each for each in every if each["number"] in chosen]
+        used: list[Checkpoint] = []
+        for seed, every in self._series.items():
+            wanted = [each for each in every if each.number in chosen]
             # Each is compared with the one measured before it; the first, with its predecessor.
             earlier = [[None, *every][every.index(wanted[0])], *wanted]
-            steps += [(seed, now, before) for now, before in zip(wanted, earlier, strict=False)]
-        job |= self._settings("model", "batch_size") | {"steps": steps}
-        return Job(job | {"key": digest(self.probe_key, stage("observe", spec.module))})
+            steps += [
+                (seed, asdict(now), before and asdict(before))
+                for now, before in zip(wanted, earlier, strict=False)
+            ]
+            used += filter(None, earlier)
+        arguments |= self._settings("model", "batch_size")
+        arguments |= {"model_files": self.model_files, "spare": bool(self._spare(metric))}
+        return job(
+            "observe",
+            table,
+            spec.module,
+            arguments=arguments | {"steps": steps},
+            inputs=self.description + self.trained() + self._spare(metric),
+            sources=self.model_files + weight_files(used),
+            parts=[cache],
+        )
 
     def judge_job(self) -> Job:
-        return Job({}, (self.tables, stage("judge")))
+        return job("judge", self.findings, inputs=self.tables, advisory={"tables": self.tables})
+
+    @cached_property
+    def jobs(self) -> list[Job]:
+        """Every job up to the findings, each after those that it waits for."""
+        jobs = [self.prepare_job()] if self.run.model else []
+        if any(map(self._spare, self.metrics)):
+            jobs.append(self.spare_job())
+        if self.run.train:
+            if not all(map(self.training.is_finished, self.seeds)):
+                jobs.append(self.decode_job())
+            jobs += map(self.train_job, self.seeds)
+        jobs += (self.extract_job(*each) for each in self._parts)
+        return [*jobs, *map(self.metric_job, self.metrics), self.judge_job()]

@@ -52,5 +52,5 @@ class Machine:
 
 def has_large_layers(plan: RunPlan) -> bool:
     if plan.run.activations:
-        return Path(str(plan.checkpoints(0)[0].path)).stat().st_size >= LARGE_FILE
+        return Path(str(plan.checkpoints()[0].path)).stat().st_size >= LARGE_FILE
     return "samples" in plan.run.traits and plan.run.samples >= LARGE_PROBE

@@ -1,5 +1,6 @@
 """The whole study: its targets, and the jobs that span runs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any
 from layerscope.config.catalog import COMPARISONS, FIGURES
 from layerscope.config.entries import Figure
 from layerscope.config.schema import Study
+from layerscope.contents import unreadable
 from layerscope.errors import InputError, unknown
 from layerscope.jobs import Job
 from layerscope.planning.code import PACKAGE
-from layerscope.planning.run import RESULTS, RunPlan, stage
+from layerscope.planning.run import RESULTS, RunPlan, job
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,11 @@ class StudyPlan:
         """Meet every missing file and bad checkpoint name now, before any job starts."""
         for plan in self.runs.values():
             try:
-                plan.extract_job(plan.seeds[0], 0)
-                for metric in plan.metrics:
-                    plan.chosen(metric)
+                for source in {source for each in plan.jobs for source in each.sources}:
+                    try:
+                        Path(source).stat()
+                    except OSError as error:
+                        raise unreadable(Path(source), error) from None
             except InputError as error:
                 raise InputError(f"runs.{plan.name}: {error}") from None
 
@@ -63,34 +67,46 @@ class StudyPlan:
             ]
         return files
 
-    def figure_job(self, run: str, figure: str) -> Job:
-        return self._drawing(FIGURES[figure][1], {}, self[run].figure_tables(figure))
+    def table_jobs(self) -> Iterator[Job]:
+        """Every job up to the tables and findings, each after those that it waits for."""
+        for plan in self.runs.values():
+            yield from plan.jobs
+        for pair in self.pairs:
+            yield from (
+                self.compare_job(pair, each.options["statistic"]) for each in COMPARISONS.values()
+            )
 
-    def comparison_figure_job(self, pair: str, figure: str) -> Job:
+    def figure_job(self, run: str, figure: str, suffix: str) -> Job:
+        image = f"{self[run].folder}/figures/{figure}.{suffix}"
+        return self._drawing(FIGURES[figure][1], image, {}, self[run].figure_tables(figure))
+
+    def comparison_figure_job(self, pair: str, figure: str, suffix: str) -> Job:
+        folder, spec = RESULTS / "compare" / pair, COMPARISONS[figure]
         sides = [f"Layer of {plan.name}" for plan in self.pairs[pair]]
-        return self._drawing(COMPARISONS[figure], {"sides": sides}, [])
+        table = f"{folder}/metrics/{spec.options['statistic']}.csv"
+        return self._drawing(spec, f"{folder}/figures/{figure}.{suffix}", {"sides": sides}, [table])
 
-    def _drawing(self, figure: Figure, options: dict[str, Any], tables: list[str]) -> Job:
-        code = stage("draw", f"layerscope.figures.{figure.draw.split('.')[0]}")
+    def _drawing(
+        self, figure: Figure, image: str, options: dict[str, Any], tables: list[str]
+    ) -> Job:
+        module = f"layerscope.figures.{figure.draw.split('.')[0]}"
         look = self.study.figures.look(figure.name)
-        return Job(
-            {"function": figure.draw, "options": figure.options | options, "look": look},
-            (code, tables),
-        )
+        arguments = {"function": figure.draw, "options": figure.options | options, "look": look}
+        return job("draw", image, module, arguments=arguments | {"tables": tables}, inputs=tables)
 
     def compare_job(self, pair: str, metric: str) -> Job:
         first, second = self.pairs[pair]
-        job = first.metric_job(metric).arguments
-        watched = stage("compare", job["module"]), first.extracted, second.extracted
-        shared = {name: job[name] for name in ("module", "settings", "intervals")}
+        own = first.metric_job(metric).arguments
         one_trains = bool(first.run.train) != bool(second.run.train)
-        return Job(
-            shared | {"held_out_only": one_trains and first.data_key == second.data_key}, watched
-        )
-
-    def report_inputs(self) -> list[str]:
-        files = ([plan.findings, *plan.tables, *plan.extracted] for plan in self.runs.values())
-        return self.images("png") + [file for own in files for file in own]
+        arguments = {name: own[name] for name in ("module", "settings", "intervals")} | {
+            "by_row": self.study.pairs[first.name, second.name] == "row",
+            "held_out_only": one_trains and first.data_key == second.data_key,
+            "first": [files[-1] for files in first.snapshots.values()],
+            "second": [files[-1] for files in second.snapshots.values()],
+        }
+        table = RESULTS / "compare" / pair / f"metrics/{metric}.csv"
+        inputs = first.extracted + second.extracted
+        return job("compare", table, own["module"], arguments=arguments, inputs=inputs)
 
     def report_job(self) -> Job:
         figures = {name: figure for name, (_, figure) in FIGURES.items()} | COMPARISONS
@@ -102,9 +118,20 @@ class StudyPlan:
                     "settings": plan.stated_settings(),
                     "tables": plan.tables,
                     "manifests": plan.extracted,
+                    "description": plan.description,
+                    "last": plan.snapshots[plan.seeds[-1]][-1],
                 },
             )
             for name, plan in self.runs.items()
         ]
-        pages = [page.read_text("utf-8") for page in sorted(PACKAGE.glob("report/page.*"))]
-        return Job({"runs": runs, "images": images}, (stage("report"), pages))
+        comparisons = [str(RESULTS / "compare" / pair / "metrics/cka.csv") for pair in self.pairs]
+        inputs = self.images("png") + comparisons
+        for plan in self.runs.values():
+            inputs += [plan.findings, *plan.tables, *plan.extracted, *plan.description]
+        return job(
+            "report",
+            RESULTS / "report.html",
+            arguments={"runs": runs, "images": images, "comparisons": comparisons},
+            inputs=inputs,
+            watched=[page.read_text("utf-8") for page in sorted(PACKAGE.glob("report/page.*"))],
+        )

@@ -11,10 +11,14 @@ from layerscope.data.corpus import Item
 from layerscope.data.samples import Samples, save_pixels, save_samples
 from layerscope.data.sources import open_corpus
 from layerscope.errors import InputError
+from layerscope.models.commits import read_commits
 from layerscope.models.loading import image_preprocess, load_model
+from layerscope.receipts import Kept
 
 
-def decode(model: Model, data: Data, training: Path, validation: Path) -> None:
+def decode(training: Path, model: Model, data: Data) -> Kept:
+    model = read_commits(training.parents[2]).model(model)
+    validation = training.with_name("validation.json")
     corpus = open_corpus(data)
     if len(corpus.classes) < 2 or not corpus.train:
         raise InputError("training needs training images in two or more class folders.")
@@ -53,3 +57,4 @@ def decode(model: Model, data: Data, training: Path, validation: Path) -> None:
             path,
             Samples([item.id for item in items], [str(item.label) for item in items], facts=facts),
         )
+    return Kept([validation, training.with_suffix(".npy"), validation.with_suffix(".npy")])

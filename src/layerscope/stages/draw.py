@@ -9,11 +9,7 @@ from layerscope.tables import read_table
 
 
 def draw(
-    function: str,
-    options: dict[str, Any],
-    look: dict[str, Any],
-    tables: list[Path],
-    image: Path,
+    image: Path, function: str, options: dict[str, Any], look: dict[str, Any], tables: list[Path]
 ) -> None:
     others = {path.stem: read_table(path) for path in tables[1:]}
     figure = drawing.draw(function, read_table(tables[0]), options | others, look, image.parents[1])

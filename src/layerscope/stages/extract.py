@@ -9,38 +9,42 @@ from typing import Any
 from tqdm import tqdm
 
 from layerscope.config.sections import Model
-from layerscope.data.samples import Samples, load_samples
+from layerscope.data.samples import Samples, load_samples, sample_files
 from layerscope.disk import require_space
-from layerscope.files import digest, read_json, write_manifest
+from layerscope.files import read_json, write_json
 from layerscope.models.collecting import collect
+from layerscope.models.commits import read_commits
 from layerscope.models.devices import claim
 from layerscope.models.loading import load_model
 from layerscope.models.pooling import choose_poolings
 from layerscope.models.reading import Reading
 from layerscope.models.weights import weights_hash
-from layerscope.records import damaged, identity
+from layerscope.receipts import Kept, is_current, key_of, write_receipt
+from layerscope.records import damaged, read_record
 from layerscope.series import Checkpoint
-from layerscope.store import Activations, is_current, open_snapshot, write_snapshot
+from layerscope.stages.keys import checkpoint_key, model_key
+from layerscope.store import Activations, open_snapshot, write_snapshot
 
 
 def extract(
+    manifest: Path,
     model: Model,
+    model_files: list[Path],
     checkpoints: list[Checkpoint],
     seed: int,
     pooling: list[str] | None,
     layers: list[str] | None,
     token_moments: bool,
     batch_size: int | None,
-    key: str,
-    probe: Path,
-    manifest: Path,
-) -> None:
+    code: str,
+) -> Kept:
+    probe, commits = manifest.parents[2] / "cache/probe.json", read_commits(manifest.parents[2])
+    model = commits.model(model)
     samples, device = load_samples(probe), cache(lambda: claim(model.device)[0])
-    files = {manifest.with_name(f"{each.name}.h5"): each for each in checkpoints}
-    wanted = {
-        path: digest(key, identity(each), pooling, layers, token_moments)
-        for path, each in files.items()
-    }
+    files = {manifest.with_name(f"{c.name}.h5"): commits.checkpoint(c) for c in checkpoints}
+    probe_set = key_of(None, sample_files(probe, samples))
+    settings = model_key(model, model_files), probe_set, pooling, layers, token_moments, code
+    wanted = {path: key_of((settings, checkpoint_key(each))) for path, each in files.items()}
     stale = [path for path in files if not is_current(path, wanted[path])]
     print(f"Extracting {len(stale)} of {len(files)} checkpoint(s) into {manifest.parent}.")
     size = read_json(probe.parents[1] / "run.json")["snapshot_bytes"]
@@ -55,7 +59,7 @@ def extract(
             if (
                 checkpoint.trained_here
                 and model.dtype == "float32"
-                and weights != identity(checkpoint)
+                and weights != read_record(Path(str(checkpoint.path)))["weights"]
             ):
                 raise damaged(Path(str(checkpoint.path)), "its weights do not match their hash")
             reading = Reading.of(module, samples, layers, batch_size)
@@ -72,8 +76,9 @@ def extract(
                 "unit": checkpoint.unit,
                 "model": model.model_dump(exclude_defaults=True),
                 "source": where,
+                "commit": checkpoint.commit or model.revision,
                 "weights_sha256": weights,
-                "probe_set": samples.facts["key"],
+                "probe_set": probe_set,
                 "layers": {layer.name: layer.path for layer in reading.network.layers},
                 "device": device().type,
             } | {
@@ -82,8 +87,10 @@ def extract(
                 if name in samples.facts
             }
             write_snapshot(path, replace(activations, controls=controls), wanted[path], provenance)
+            write_receipt(path, wanted[path])
             del module, reading  # before the next is loaded beside it
-    write_manifest(manifest, list(files), notes=_same_weights(files))
+    write_json(manifest, {"files": [path.name for path in files], "notes": _same_weights(files)})
+    return Kept(list(files))
 
 
 def read(
@@ -103,7 +110,7 @@ def read(
     found = collect(
         reading.network, counted(), poolings, len(samples), moments and not samples.marks, where
     )
-    return Activations(found.pooled, samples.ids, samples.labels, found.moments)
+    return Activations(found.pooled, samples.identity, samples.labels, found.moments)
 
 
 def _same_weights(files: dict[Path, Checkpoint]) -> list[str]:

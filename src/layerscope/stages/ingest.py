@@ -7,25 +7,31 @@ import numpy as np
 
 from layerscope.config.base import MAX_SAMPLES
 from layerscope.data import arrays
+from layerscope.data.labels import read_labels
 from layerscope.disk import readable, require_space
 from layerscope.errors import InputError, unknown
-from layerscope.files import digest, write_manifest
+from layerscope.files import write_json
+from layerscope.identity import Identity
 from layerscope.layers import select
 from layerscope.numerics.arrays import as_matrix
+from layerscope.receipts import Kept, is_current, key_of, write_receipt
 from layerscope.series import Checkpoint
-from layerscope.store import Activations, is_current, open_snapshot, write_snapshot
+from layerscope.stages.keys import checkpoint_key
+from layerscope.store import Activations, open_snapshot, write_snapshot
 
 
 def ingest(
+    manifest: Path,
     checkpoints: list[Checkpoint],
     pooling: list[str] | None,
     layers: list[str] | None,
-    labels: str | None,
-    key: str,
-    manifest: Path,
-) -> None:
+    labels: Path | None,
+    code: str,
+) -> Kept:
     files = {manifest.with_name(f"{each.name}.h5"): each for each in checkpoints}
-    wanted = {path: digest(key, each.stamp, pooling, layers) for path, each in files.items()}
+    # The suffix chooses the reader of the labels.
+    settings = key_of((pooling, layers, code, labels and labels.suffix), [labels] if labels else [])
+    wanted = {path: key_of((settings, checkpoint_key(each))) for path, each in files.items()}
     stale = [path for path in files if not is_current(path, wanted[path])]
     size = sum(Path(str(files[path].path)).stat().st_size for path in stale)
     print(
@@ -33,7 +39,7 @@ def ingest(
         f"{readable(size)}."
     )
     require_space(manifest, size, "A copy of the activations")
-    given = arrays.read_labels(Path(labels).expanduser()) if labels else None
+    given = read_labels(labels) if labels else None
     for path in stale:
         source = Path(str(files[path].path))
         if source.resolve() == path.resolve():
@@ -51,13 +57,13 @@ def ingest(
             "unit": files[path].unit,
             "source": str(source),
         }
-        write_snapshot(
-            path,
-            _checked(replace(found, labels=given or found.labels), layers, source),
-            wanted[path],
-            provenance,
-        )
-    write_manifest(manifest, list(files), notes=[])
+        found = _checked(found, layers, source)
+        if given:
+            found = replace(found, labels=given.of(found.identity, source))
+        write_snapshot(path, found, wanted[path], provenance)
+        write_receipt(path, wanted[path])
+    write_json(manifest, {"files": [path.name for path in files], "notes": []})
+    return Kept(list(files))
 
 
 def _ours(source: Path, poolings: list[str] | None) -> Activations:
@@ -66,7 +72,7 @@ def _ours(source: Path, poolings: list[str] | None) -> Activations:
             raise InputError(f"{source}: {unknown('pooling', name, snapshot.poolings)}")
         pooled = {name: dict(snapshot.view(name).layers) for name in poolings or snapshot.poolings}
         moments = {layer: dict(stored) for layer, stored in snapshot.moments.items()}
-        return Activations(pooled, snapshot.ids, snapshot.labels, moments)
+        return Activations(pooled, snapshot.identity, snapshot.labels, moments)
 
 
 def _theirs(source: Path, poolings: list[str] | None) -> Activations:
@@ -80,11 +86,13 @@ def _theirs(source: Path, poolings: list[str] | None) -> Activations:
             f"{source} holds one vector per sample and layer, so `pooling` can name only one."
         )
     layers = {name.replace("/", "."): values for name, values in found.items()}
-    return Activations({poolings[0] if poolings else "given": layers}, ids or [], labels)
+    identity = Identity(0, ids, labels=labels)  # `_checked` counts the rows
+    return Activations({poolings[0] if poolings else "given": layers}, identity, labels)
 
 
 def _checked(found: Activations, layers: list[str] | None, source: Path) -> Activations:
-    pooled, counts = {}, {"the labels": len(found.labels or ()), "the sample ids": len(found.ids)}
+    pooled, ids = {}, found.identity.ids
+    counts = {"the labels": len(found.labels or ()), "the sample ids": len(ids or ())}
     for pooling, given in found.pooled.items():
         names = [name for name in given if not layers or name in select(layers, given)]
         pooled[pooling] = {
@@ -100,7 +108,7 @@ def _checked(found: Activations, layers: list[str] | None, source: Path) -> Acti
     if count > MAX_SAMPLES:
         raise InputError(f"{source} has {count:,} samples. The limit is {MAX_SAMPLES:,}.")
     moments = {name: values for name, values in found.moments.items() if name in counts}
-    return Activations(pooled, found.ids or [str(i) for i in range(count)], found.labels, moments)
+    return Activations(pooled, replace(found.identity, count=count), found.labels, moments)
 
 
 def _narrowed(values: np.ndarray) -> np.ndarray:

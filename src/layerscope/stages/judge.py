@@ -6,5 +6,5 @@ from layerscope.findings import table
 from layerscope.tables import read_table, write_table
 
 
-def judge(tables: list[Path], findings: Path) -> None:
+def judge(findings: Path, tables: list[Path]) -> None:
     write_table(findings, table.findings({path.stem: read_table(path) for path in tables}))

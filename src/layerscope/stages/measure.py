@@ -14,11 +14,12 @@ from tqdm import tqdm
 
 from layerscope.allowance import room_for_layers
 from layerscope.errors import InputError
-from layerscope.files import digest, manifest_files
+from layerscope.identity import labels_disagree, match
 from layerscope.layers import evenly
 from layerscope.measuring import Row, View
-from layerscope.memo import Memo
-from layerscope.store import Snapshot, open_snapshot, require_same_layers, require_same_samples
+from layerscope.receipts import key_of
+from layerscope.row_cache import RowCache
+from layerscope.store import Snapshot, open_snapshot, require_same_layers
 from layerscope.summaries import gaps
 from layerscope.tables import tidy, write_table
 
@@ -27,20 +28,22 @@ LONGEST_SERIES = 128
 
 
 def measure(
+    table: Path,
     module: str,
     settings: dict[str, Any],
     numbers: list[int | None],
     checks: list[str],
     intervals: bool,
     device: str,
+    files: list[Path],
+    cache: Path,
     code: str,
-    manifests: list[Path],
-    table: Path,
     memory_mb: int | None = None,
 ) -> None:
-    metric, memo, rows = import_module(module), Memo(table), []
+    metric, row_cache, rows = import_module(module), RowCache(cache), []
     whole, groups = hasattr(metric, "measure_series"), defaultdict(list)
-    for file in _chosen(manifests, numbers, table.stem if "labels" in checks else None):
+    orders = _aligned(files, numbers, table.stem if "labels" in checks else None)
+    for file in orders:
         groups[file.parent.name if whole else f"{file.parent.name}/{file.stem}"].append(file)
     bar = tqdm(total=len(groups), desc=table.stem, delay=10, mininterval=2, miniters=0)
     placed, read, memory = _placer(device), count(1), room_for_layers(memory_mb)
@@ -63,14 +66,18 @@ def measure(
         if hasattr(metric, "measure_tokens"):
             yield "tokens", metric.measure_tokens(group[0].moments, **settings)
 
-    def compute(group: list[Snapshot]) -> list[Row]:
-        return [{"pooling": name} | each for name, found in by_pooling(group) for each in found]
-
-    for name, files in groups.items():
+    def compute(files: list[Path]) -> list[Row]:
         with ExitStack() as stack:
-            group = [stack.enter_context(open_snapshot(f)) for f in evenly(files, LONGEST_SERIES)]
-            key = digest(code, settings, intervals, [(s.fingerprint, s.keys) for s in group])
-            rows += [group[0].keys | each for each in memo.rows(name, key, partial(compute, group))]
+            group = [stack.enter_context(open_snapshot(f)).take(orders[f]) for f in files]
+            keys = group[0].keys
+            return [
+                keys | {"pooling": p} | each for p, found in by_pooling(group) for each in found
+            ]
+
+    for name, every in groups.items():
+        used = evenly(every, LONGEST_SERIES)
+        key = key_of((code, settings, intervals, [orders[file] for file in used]), used)
+        rows += row_cache.rows(name, key, partial(compute, used))
         bar.update()
     bar.close()
     if not rows:
@@ -78,14 +85,15 @@ def measure(
             f"the metric `{table.stem}` does not apply: these activations hold no token positions."
         )
     found = tidy(rows)
-    print(memo, *gaps(str(table), found), sep="\n")
+    print(f"{table}: {row_cache}", *gaps(str(table), found), sep="\n")
     write_table(table, found)
 
 
-def _chosen(
-    manifests: list[Path], numbers: list[int | None], needs_labels: str | None
-) -> list[Path]:
-    files, chosen = [file for manifest in manifests for file in manifest_files(manifest)], []
+def _aligned(
+    files: list[Path], numbers: list[int | None], needs_labels: str | None
+) -> dict[Path, list[int] | None]:
+    """The chosen files, each with the order that puts its rows beside those of the first file."""
+    orders = {}
     with open_snapshot(files[0]) as first:
         if needs_labels and len(set(first.labels or ())) < 2:
             raise InputError(
@@ -93,10 +101,27 @@ def _chosen(
             )
         for file in files:
             with open_snapshot(file) as snapshot:
-                require_same_samples(first, snapshot)
+                order = _order_in_series(first, snapshot)
                 require_same_layers(first, snapshot)
-                chosen += [file] * (snapshot.keys["checkpoint"] in numbers)
-    return chosen
+                if snapshot.keys["checkpoint"] in numbers:
+                    orders[file] = order
+    return orders
+
+
+def _order_in_series(first: Snapshot, other: Snapshot) -> list[int] | None:
+    sides = f"{first.provenance['source']} and {other.provenance['source']}"
+    pairing = match(first.identity, other.identity, sides)
+    if pairing.inputs_differ:
+        raise InputError(
+            f"{sides} were made from different inputs, but a series needs the same ones "
+            "throughout. Give each its own run, and name both under `compare`."
+        )
+    if pairing.order and labels_disagree(first.labels, other.take(pairing.order).labels):
+        raise InputError(
+            f"{sides} hold their samples in different orders, and the labels follow only one of "
+            "them. Give the labels as a table with the columns `sample_id` and `label`."
+        )
+    return pairing.order
 
 
 def _placer(device: str) -> Any:

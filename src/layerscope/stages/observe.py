@@ -1,6 +1,6 @@
 """Run a metric that needs the model itself, checkpoint by checkpoint."""
 
-from functools import cache, partial
+from functools import lru_cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -8,31 +8,37 @@ from typing import Any
 from tqdm import tqdm
 
 from layerscope.config.sections import Model
-from layerscope.data.samples import load_samples
-from layerscope.files import digest
+from layerscope.data.samples import load_samples, sample_files
 from layerscope.measuring import Row
-from layerscope.memo import Memo
+from layerscope.models.commits import read_commits
 from layerscope.models.devices import claim, full_precision
 from layerscope.models.subject import Subject
-from layerscope.records import identity
+from layerscope.receipts import key_of
+from layerscope.row_cache import RowCache
 from layerscope.series import Checkpoint
+from layerscope.stages.keys import checkpoint_key, model_key
 from layerscope.tables import tidy, write_table
 
 
 def observe(
+    table: Path,
     module: str,
     settings: dict[str, Any],
     model: Model,
+    model_files: list[Path],
     batch_size: int | None,
     steps: list[tuple[int, Checkpoint, Checkpoint | None]],
-    key: str,
-    table: Path,
+    spare: bool,
+    cache: Path,
+    code: str,
 ) -> None:
-    metric = import_module(module)
-    memo = Memo(table)
-    folder = table.parents[1] / "cache"
-    samples = load_samples(folder / "probe.json")
-    device = cache(lambda: claim(model.device)[0])
+    metric, row_cache = import_module(module), RowCache(cache)
+    commits, folder = read_commits(table.parents[1]), table.parents[1] / "cache"
+    model, samples = commits.model(model), load_samples(folder / "probe.json")
+    read = [folder / "probe.json", *[folder / "spare.json"] * spare]
+    data = key_of(None, [file for path in read for file in sample_files(path, load_samples(path))])
+    shared = model_key(model, model_files), model.classes, data, settings, code
+    device = lru_cache(lambda: claim(model.device)[0])
     rows = []
 
     def compute(checkpoint: Checkpoint, before: Checkpoint | None) -> list[Row]:
@@ -49,12 +55,10 @@ def observe(
             return list(metric.observe(subject, **settings))
 
     for seed, checkpoint, before in tqdm(steps, desc=table.stem, delay=10, mininterval=2):
-        inputs = digest(
-            key, settings, model.classes, identity(checkpoint), before and identity(before)
-        )
-        found = memo.rows(
-            f"seed_{seed}/{checkpoint.name}", inputs, partial(compute, checkpoint, before)
-        )
+        checkpoint, before = commits.checkpoint(checkpoint), before and commits.checkpoint(before)
+        key = key_of((shared, checkpoint_key(checkpoint), before and checkpoint_key(before)))
+        name = f"seed_{seed}/{checkpoint.name}"
+        found = row_cache.rows(name, key, partial(compute, checkpoint, before))
         keys = {
             "seed": seed,
             "checkpoint": checkpoint.number,
@@ -62,5 +66,5 @@ def observe(
             "pooling": "",
         }
         rows += [keys | each for each in found]
-    print(memo)
+    print(f"{table}: {row_cache}")
     write_table(table, tidy(rows))

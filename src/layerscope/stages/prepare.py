@@ -1,18 +1,20 @@
 """Before any long work: build the probe set, check the run against the real model, size it up."""
 
 from pathlib import Path
-from typing import Any
 
-from layerscope.data.samples import Samples, load_samples
+from layerscope.data.samples import Samples, load_samples, sample_files
 from layerscope.disk import readable, require_space, used
 from layerscope.errors import InputError
-from layerscope.files import write_manifest
+from layerscope.files import write_json
 from layerscope.layers import select
+from layerscope.models.commits import MAIN, Commits, resolve
 from layerscope.models.moments import MAX_POSITIONS
 from layerscope.models.network import Network
 from layerscope.models.pooling import choose_poolings, require_tokens_to_average
 from layerscope.models.reading import Reading
 from layerscope.models.watching_attention import require_attention
+from layerscope.receipts import Kept, is_current, key_of, write_receipt
+from layerscope.records import read_record
 from layerscope.stages.probe import Probe, write_probe
 
 USUAL_CROP = 0.875
@@ -20,19 +22,26 @@ USUAL_CROP = 0.875
 
 
 def prepare(
+    description: Path,
     probe: Probe,
     pooling: list[str] | None,
     layers: list[str] | None,
     token_moments: bool,
+    revisions: list[str],
+    fine_tuning: Path | None,
     checks: dict[str, list[str]],
     files: int,
     projected: list[str],
-    description: Path,
-) -> None:
+    model_files: list[Path],
+    code: str,
+) -> Kept:
+    """`fine_tuning` is the folder of checkpoints, if training starts from pretrained weights."""
+    commits = _commits(probe, revisions, fine_tuning)
+    probe = probe.pinned(commits)
     folder, module = description.parent, probe.module()
-    path = folder / "cache/probe.json"
-    if not _is_current(path, probe.key):
-        write_probe(probe, module, path)
+    path, key = folder / "cache/probe.json", key_of((repr(probe), code), model_files)
+    if not is_current(path, key):
+        write_receipt(path, key, write_probe(probe, module, path))
     samples = load_samples(path)
     reading = Reading.of(module, samples, layers)
     network = reading.network
@@ -67,18 +76,24 @@ def prepare(
         f"layers will take about {readable(size)}."
     )
     require_space(description, size - used(folder), f"The run {folder.name}")
-    facts: dict[str, Any] = {"layers": {layer.name: layer.path for layer in network.layers}}
-    kept = [path, path.with_suffix(".npy")] if samples.pixels is not None else [path]
-    write_manifest(
-        description, kept, poolings=poolings, samples=len(samples), snapshot_bytes=each, **facts
-    )
+    facts = {
+        "poolings": poolings,
+        "samples": len(samples),
+        "snapshot_bytes": each,
+        "layers": {layer.name: layer.path for layer in network.layers},
+        "commits": commits.by_revision,
+    }
+    write_json(description, facts)
+    return Kept(sample_files(path, samples), commits.cache_files)
 
 
-def _is_current(path: Path, key: str) -> bool:
-    try:
-        return bool(load_samples(path).facts["key"] == key)
-    except (OSError, ValueError, EOFError):
-        return False
+def _commits(probe: Probe, revisions: list[str], fine_tuning: Path | None) -> Commits:
+    for begun in sorted(fine_tuning.glob("seed_*/epoch_000.safetensors")) if fine_tuning else ():
+        # Every seed starts from the weights that the first one did.
+        commit = read_record(begun)["model"].get("revision")
+        return Commits({probe.model.revision or MAIN: commit} if commit else {})
+    loads_weights = bool(fine_tuning or (probe.first and not probe.first.path))
+    return resolve(probe.model, revisions, loads_weights)
 
 
 def _image_bytes(samples: Samples) -> int:

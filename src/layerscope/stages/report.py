@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader
 from PIL import Image
 from plotly.offline import get_plotlyjs
 
-from layerscope.files import atomic, manifest_files, read_json
+from layerscope.files import atomic, read_json
 from layerscope.report import explorer
 from layerscope.store import open_snapshot
 from layerscope.summaries import gaps
@@ -18,8 +18,12 @@ from layerscope.tables import read_table
 
 
 def report(
-    runs: list[tuple[str, dict[str, Any]]], images: list[tuple[Path, str]], page: Path
+    page: Path,
+    runs: list[tuple[str, dict[str, Any]]],
+    images: list[tuple[Path, str]],
+    comparisons: list[Path],
 ) -> None:
+    pairings = {table.parents[1].name: read_table(table)["pairing"][0] for table in comparisons}
     figures: dict[str, dict[str, Any]] = {}
     for path, caption in images:
         own = figures.setdefault(path.parents[1].name, {})
@@ -27,7 +31,7 @@ def report(
     described, plots = {}, {}
     for name, run in runs:
         tables = {Path(path).stem: read_table(Path(path)) for path in run["tables"]}
-        described[name] = _described(page.parent / name, run["settings"], run["manifests"])
+        described[name] = _described(page.parent / name, run)
         described[name]["notes"] += [note for each in tables.items() for note in gaps(*each)]
         plots[name] = [plot for each in tables.items() for plot in explorer.plots(*each)]
     templates = Environment(loader=PackageLoader("layerscope", "report"), autoescape=True)
@@ -35,7 +39,11 @@ def report(
     templates.filters["number"] = lambda value: "" if value != value else f"{value:.3g}"
     shown = [(name, found) for name, found in plots.items() if found]
     html = templates.get_template("page.html").render(
-        runs=described, figures=figures, plots=shown, plotly=get_plotlyjs() if shown else ""
+        runs=described,
+        figures=figures,
+        pairings=pairings,
+        plots=shown,
+        plotly=get_plotlyjs() if shown else "",
     )
     with atomic(page) as scratch:
         scratch.write_text(html, encoding="utf-8")
@@ -52,13 +60,17 @@ def _embedded(path: Path) -> dict[str, Any]:
         }
 
 
-def _described(folder: Path, settings: dict[str, Any], manifests: list[str]) -> dict[str, Any]:
-    with open_snapshot(manifest_files(Path(manifests[-1]))[-1]) as last:
-        samples, versions = len(last.ids), last.provenance["versions"]
+def _described(folder: Path, run: dict[str, Any]) -> dict[str, Any]:
+    with open_snapshot(Path(run["last"])) as last:
+        samples, versions = last.identity.count, last.provenance["versions"]
+    settings = run["settings"]
+    for description in run["description"]:
+        if commits := read_json(Path(description))["commits"]:
+            settings = settings | {"commits": commits}
     return {
         "findings": read_table(folder / "findings.csv").to_dict("records"),
         "settings": yaml.safe_dump(settings, default_flow_style=None, allow_unicode=True),
-        "notes": [note for manifest in manifests for note in read_json(Path(manifest))["notes"]],
+        "notes": [note for each in run["manifests"] for note in read_json(Path(each))["notes"]],
         "samples": samples,
         "versions": versions,
     }

@@ -8,9 +8,9 @@ from layerscope.numerics.intervals import proportion
 from layerscope.tables import tidy, write_table
 
 
-def scores(manifests: list[Path], table: Path) -> None:
+def scores(table: Path, seeds: list[Path]) -> None:
     rows = []
-    for manifest in map(read_json, manifests):
+    for manifest in map(read_json, seeds):
         for epoch, record in enumerate(manifest["records"]):
             for name, value in record["scores"].items():
                 if name == "val_accuracy":

@@ -12,21 +12,25 @@ from layerscope.allowance import threads
 from layerscope.config.sections import Model, Train
 from layerscope.data.samples import load_samples
 from layerscope.errors import InputError
-from layerscope.files import write_manifest
+from layerscope.files import write_json
+from layerscope.models.commits import read_commits
 from layerscope.models.devices import claim
+from layerscope.receipts import Kept
 from layerscope.records import read_record
 from layerscope.training import loop, worker
 from layerscope.training.archive import Archive
 
 
-def train(
-    model: Model, train: Train, code: str, training: Path, validation: Path, manifest: Path
-) -> None:
+def train(manifest: Path, model: Model, train: Train, training_code: str) -> Kept:
     archive = Archive(manifest.with_suffix(""))
     finished = archive.finished(train.epochs)
     if finished <= train.epochs:
         if finished:
             print(f"Resuming {archive.folder} after epoch {finished - 1}.")
+        run_folder = manifest.parents[2]
+        model = read_commits(run_folder).model(model)
+        training = run_folder / "cache/decoded/training.json"
+        validation = training.with_name("validation.json")
         devices = claim(model.device, train.processes)
         if train.processes == 1:
             loop.fit(
@@ -37,22 +41,21 @@ def train(
                 archive,
                 devices[0],
                 0,
-                code,
+                training_code,
             )
         else:
             job = {
                 "model": model.model_dump(),
                 "train": train.model_dump(),
-                "code": code,
+                "code": training_code,
                 "folder": archive.folder,
             }
             _torchrun(
                 job | {"samples": [training, validation], "devices": devices}, train.processes
             )
     files = [archive.checkpoint(epoch) for epoch in range(train.epochs + 1)]
-    write_manifest(
-        manifest, files, seed=train.seeds[0], records=[read_record(file) for file in files]
-    )
+    write_json(manifest, {"seed": train.seeds[0], "records": [read_record(file) for file in files]})
+    return Kept(files)
 
 
 def _torchrun(job: dict[str, Any], processes: int) -> None:

@@ -10,15 +10,15 @@ import torch.distributed as dist
 from layerscope.config.sections import Model, Train
 from layerscope.data.samples import load_samples
 from layerscope.errors import InputError
-from layerscope.locking import join
+from layerscope.locking import in_use
 from layerscope.training.archive import Archive
 from layerscope.training.loop import fit
 
 
+@in_use()
 def main(arguments: str) -> None:
     job, rank = json.loads(arguments), int(os.environ["RANK"])
     device = torch.device(job["devices"][rank])
-    join()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -1,0 +1,156 @@
+"""The user's own batches: their inputs, their labels, and which sample each row is."""
+
+import copy
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from layerscope.data.arrays import as_texts
+from layerscope.errors import InputError
+from layerscope.identity import Identity, input_hash
+from layerscope.models.anatomy import unwrapped
+from layerscope.models.batches import Batch
+
+LABEL_KEYS = ("label", "labels")
+Inputs = torch.Tensor | dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class UserBatch:
+    inputs: Inputs
+    hashes: list[int]
+    labels: list[str] | None
+    indices: Sequence[Any] | None
+    """Into the dataset, if the batch came from a DataLoader."""
+
+    def placed(self, model: torch.nn.Module, rows: np.ndarray) -> Batch:
+        """On the model's device. `rows` are the places of its samples in the result."""
+        like, inputs = next(model.parameters()), self.inputs
+        takes_ids = getattr(unwrapped(model), "main_input_name", None) == "input_ids"
+        inputs = {"input_ids": inputs} if takes_ids and not isinstance(inputs, dict) else inputs
+
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
+
+        if isinstance(inputs, dict):
+            return Batch({name: moved(value) for name, value in inputs.items()}, rows)
+        return Batch(moved(inputs), rows)
+
+
+def identity_of(batches: Sequence[UserBatch]) -> Identity:
+    def joined(name: str) -> Any:
+        parts = [getattr(batch, name) for batch in batches]
+        return None if any(part is None for part in parts) else list(chain(*parts))
+
+    hashes, indices = joined("hashes"), joined("indices")
+    return Identity(len(hashes), indices and as_texts(indices), hashes, joined("labels"))
+
+
+def read(batches: Any, indices: list[list[Any]] | None = None) -> Iterator[UserBatch]:
+    """With `indices`, `batches` is a DataLoader, and loads these batches of its dataset."""
+    if indices is not None:
+        batches = copy.copy(batches)
+        vars(batches).update(batch_sampler=indices, _iterator=None, generator=None, in_order=True)
+    elif isinstance(batches, torch.Tensor | Mapping):
+        batches = [batches]
+    for i, batch in enumerate(batches):
+        inputs, labels = _split(batch)
+        hashes = _hashes(inputs)
+        flat = labels is not None and np.ndim(labels.cpu() if torch.is_tensor(labels) else labels)
+        per_sample = flat == 1 and len(labels) == len(hashes)
+        # A `collate_fn` may drop or add samples, and the indices then say nothing of the rows.
+        known = indices[i] if indices and len(indices[i]) == len(hashes) else None
+        yield UserBatch(inputs, hashes, as_texts(labels) if per_sample else None, known)
+
+
+def has_indices(batches: Any) -> bool:
+    """Whether this is a DataLoader that takes each batch from its dataset by index."""
+    return (
+        isinstance(batches, DataLoader)
+        and not isinstance(batches.dataset, IterableDataset)
+        and batches.batch_sampler is not None
+    )
+
+
+def index_batches(loader: Any, seed: int) -> list[list[Any]]:
+    """One pass of the loader's batch sampler. An endless one ends after as many as the dataset."""
+    with seeded(seed, loader):
+        passes = islice(loader.batch_sampler, len(loader.dataset))
+        return [np.asarray(batch).tolist() for batch in passes]
+
+
+def sampled_indices(loader: Any) -> list[Any]:
+    """What a pass can give, the incomplete batch that `drop_last` leaves out included."""
+    if loader.batch_size is None:  # it has a batch sampler of its own
+        return list(chain(*index_batches(loader, 0)))
+    with seeded(0, loader):
+        return list(np.asarray(list(islice(loader.sampler, len(loader.dataset)))).tolist())
+
+
+@contextmanager
+def seeded(seed: int | None, loader: Any = None) -> Iterator[None]:
+    """Seed every generator that loading may draw from, unless `seed` is None, and restore each."""
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    own = (getattr(each, "generator", None) for each in (loader, sampler))
+    generators = [torch.default_generator, *(g for g in own if isinstance(g, torch.Generator))]
+    states = [generator.get_state() for generator in generators]
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        if seed is not None:
+            for generator in generators:
+                generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed)  # noqa: NPY002
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+
+
+def _may_be_mask(item: Any, ids: Any) -> bool:
+    if not (torch.is_tensor(item) and torch.is_tensor(ids)) or ids.is_floating_point():
+        return False
+    return ids.ndim == 2 and item.shape == ids.shape and bool(((item == 0) | (item == 1)).all())
+
+
+def _split(batch: Any) -> tuple[Inputs, Any]:
+    if isinstance(batch, tuple | list):
+        if any(_may_be_mask(item, batch[0]) for item in batch[1:]):
+            raise InputError(
+                "a batch seems to hold an attention mask, but only its first item reaches the "
+                "model. Give a dict with `input_ids`, `attention_mask` and, if you like, `labels`."
+            )
+        return _split(batch[0])[0], batch[1] if len(batch) > 1 else None
+    if isinstance(batch, Mapping):
+        inputs = {k: v for k, v in batch.items() if k not in LABEL_KEYS and torch.is_tensor(v)}
+        if not inputs:
+            raise InputError(
+                "a batch holds no tensors. With a tokenizer, pass return_tensors='pt'."
+            )
+        return inputs, next((batch[key] for key in LABEL_KEYS if key in batch), None)
+    return torch.as_tensor(batch), None
+
+
+def _hashes(inputs: Inputs) -> list[int]:
+    """Of each sample's own values: without padding, and whatever the batch and the precision."""
+    named = inputs if isinstance(inputs, dict) else {"": inputs}
+    size, mask = len(next(iter(named.values()))), named.get("attention_mask")
+    real = None if mask is None else mask.cpu().numpy() != 0
+    columns = []
+    for name, tensor in sorted(named.items()):
+        if name != "attention_mask" and tensor.shape[:1] == (size,):
+            kind = torch.float32 if tensor.is_floating_point() else torch.int64
+            values: Any = tensor.detach().to("cpu", kind).contiguous().numpy()
+            if real is not None and values.shape[: real.ndim] == real.shape:
+                values = [row[kept] for row, kept in zip(values, real, strict=True)]
+            columns.append(values)
+    return [input_hash(*sample) for sample in zip(*columns, strict=True)]
