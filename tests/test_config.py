@@ -168,7 +168,7 @@ NEVER = {
 
 @pytest.mark.parametrize("module", sorted(MODULES))
 def test_imports_go_one_way(module):
-    own = [name for name in code.imports(module) if name.startswith("layerscope.")]
+    own = [name for name in code.read_module(module).imports if name.startswith("layerscope.")]
     assert [name for name in own if LEVEL[part(name)] > LEVEL[part(module)]] == []
     assert {part(name) for name in reach(module)} & (
         NEVER.get(part(module), set()) | {"snakemake"}

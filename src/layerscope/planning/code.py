@@ -3,7 +3,7 @@
 import ast
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from layerscope.files import digest
 
@@ -12,48 +12,47 @@ PACKAGE = Path(__file__).parents[1]
 IGNORED = ("layerscope.config", "layerscope.errors")
 
 
+@cache
 def source_of(module: str) -> Path | None:
+    if not module.startswith("layerscope."):
+        return None
     path = PACKAGE.joinpath(*module.split(".")[1:]).with_suffix(".py")
-    return path if module.startswith("layerscope.") and path.is_file() else None
+    return path if path.is_file() else None
+
+
+class Module(NamedTuple):
+    digest: str
+    """Of its syntax tree, without docstrings or the empty fields that differ between Pythons."""
+    imports: frozenset[str]
+    """Every name that it imports, at any depth."""
 
 
 @cache
-def _tree(module: str) -> ast.Module:
+def read_module(module: str) -> Module:
     path = source_of(module)
     if path is None:
         raise ModuleNotFoundError(module)
-    return ast.parse(path.read_bytes())
+    tokens: list[str] = []
+    imports: set[str] = set()
 
-
-@cache
-def imports(module: str) -> frozenset[str]:
-    """Every name that a module imports, at any depth of its syntax tree."""
-    names = set()
-    for node in ast.walk(_tree(module)):
+    def visit(node: ast.AST) -> None:
         if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
+            imports.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module:
-            names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-    return frozenset(names)
+            imports.update([node.module, *(f"{node.module}.{alias.name}" for alias in node.names)])
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            return
+        tokens.append(type(node).__name__)
+        for name in node._fields:
+            value = getattr(node, name)
+            if value is not None and value != [] and name != "ctx":
+                tokens.append(name)
+                for item in value if isinstance(value, list) else (value,):
+                    visit(item) if isinstance(item, ast.AST) else tokens.append(repr(item))
+        tokens.append(")")
 
-
-def _shape(node: Any) -> Any:
-    """The tree without docstrings, and without the empty fields that Python versions differ in."""
-    if isinstance(node, ast.AST):
-        fields = ((name, _shape(value)) for name, value in ast.iter_fields(node))
-        return type(node).__name__, [(name, value) for name, value in fields if value]
-    if isinstance(node, list):
-        return [_shape(item) for item in node if not _is_prose(item)]
-    return None if node is None else repr(node)
-
-
-def _is_prose(node: Any) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
-@cache
-def _module_digest(module: str) -> str:
-    return digest(_shape(_tree(module)))
+    visit(ast.parse(path.read_bytes()))
+    return Module(digest(" ".join(tokens)), frozenset(imports))
 
 
 @cache
@@ -64,5 +63,8 @@ def fingerprint(*modules: str) -> str:
         module = pending.pop()
         if module not in reached:
             reached.add(module)
-            pending += [n for n in imports(module) if source_of(n) and not n.startswith(IGNORED)]
-    return digest({module: _module_digest(module) for module in reached})
+            imports = read_module(module).imports
+            pending += [
+                name for name in imports if source_of(name) and not name.startswith(IGNORED)
+            ]
+    return digest({module: read_module(module).digest for module in reached})
