@@ -24,6 +24,7 @@ from support import (
     made,
     replace_keeping_time,
     run_stages,
+    run_study,
     snakemake,
     state_of,
     stored,
@@ -111,7 +112,8 @@ def test_new_starting_weights_are_fine_tuned_beside_the_old(photos):
         folders.append(plan.training.folder)
         start = ls.capture(tiny_vit(seed), torch.zeros(1, 3, 16, 16))["pos_embed"]
         np.testing.assert_allclose(stored(plan, "epoch_000")["cls"]["pos_embed"][:1], start)
-    assert folders[0] == folders[2] != folders[1]
+    Path("mine/README.md").write_text("Notes.")
+    assert run_stages(run, measure=False).training.folder == folders[0] == folders[2] != folders[1]
 
 
 def test_a_dataset_folder_that_was_saved_again(here):
@@ -251,6 +253,7 @@ def test_a_folder_of_release_0_1_0_opens_and_trains_nothing_again(here):
     weights = state_of("results", "*.safetensors")
     output = snakemake(here, *(f"results/{name}/findings.csv" for name in names))
     assert "training seed" not in output and "decode" not in jobs(output)
+    assert output.count("not known whether the model's local weights have changed") == 1
     assert state_of("results", "*.safetensors") == weights
     for name, tables in old.items():
         for table in ("cka", "training"):
@@ -318,3 +321,27 @@ def test_a_missing_file_of_labels_is_named_before_any_job(here):
     with pytest.raises(InputError, match=r"runs\.run: labels\.csv: No such file"):
         run_stages({"activations": "a.npz", "labels": "labels.csv"})
     assert os.listdir() == ["a.npz"]  # noqa: PTH208
+
+
+def test_a_run_that_reads_another_runs_activations(here):
+    runs = {"a": {"activations": "a.npz", "metrics": ["cka"]}}
+    save_arrays("a.npz", 0)
+    run_study({"runs": runs})
+    runs = {"b": runs["a"] | {"activations": "results/a/activations/seed_0/*.h5"}} | runs
+    run_study({"runs": runs})
+    expected = save_arrays("a.npz", 1)
+    write_config(here, runs)
+    snakemake(here, "results/b/metrics/cka.csv")
+    assert cka_of("b") == pytest.approx(expected)
+    with pytest.raises(InputError, match="made from its own output"):
+        run_study({"runs": {"a": runs["b"]}})
+
+
+def test_a_second_rename_takes_the_folder_that_got_furthest(photos):
+    run_stages(training_run(), "a", measure=False)
+    run_stages(training_run(seeds=[0, 1]), "b", measure=False)
+    run_stages(training_run(seeds=[0, 1]), "c", measure=False)
+    [theirs], [ours] = (
+        Path().glob(f"results/{name}/checkpoints/*/seed_1/epoch_002*") for name in "bc"
+    )
+    assert ours.samefile(theirs)

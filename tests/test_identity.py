@@ -27,7 +27,7 @@ from support import (
     values,
     write_config,
 )
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import layerscope as ls
 from layerscope.errors import InputError
@@ -152,6 +152,7 @@ def test_a_table_of_labels_is_joined_by_id(here):
         (table[1:], "has no label for the sample"),
         (pd.concat([table, table[:1].assign(label=7)]), "two different labels"),
         (table.rename(columns={"sample_id": "file"}), "Call it `sample_id`"),
+        (table.assign(id=table["sample_id"] + ".png")[["id", "label"]], "Call it `sample_id`"),
     ):
         broken.to_csv("labels.csv", index=False)
         with pytest.raises(InputError, match=message):
@@ -290,3 +291,31 @@ def test_two_runs_tables_are_never_drawn_as_one_curve(here, change):
     for table in tables:
         [ax] = results.plot("twonn_by_layer", table).axes
         assert any(list(line.get_ydata()) == list(table["value"]) for line in ax.lines)
+
+
+def test_a_collate_function_that_sorts_its_batch():
+    def by_brightness(samples):
+        return torch.stack(sorted(samples, key=torch.sum))
+
+    model = tiny_vit()
+    a = ls.capture(model, DataLoader(IMAGES, 8, collate_fn=by_brightness))
+    b = ls.capture(model, DataLoader(1.001 * IMAGES, 8, shuffle=True, collate_fn=by_brightness))
+    with pytest.warns(RuntimeWarning, match="paired by row"):
+        assert ls.cka(a["block_02"], b["block_02"]) > 0.999
+
+
+def test_a_sampler_that_shuffles_by_epoch():
+    model, sampler = tiny_vit(), DistributedSampler(DATA, 1, 0)
+    sampler.set_epoch(1)
+    found = ls.capture(model, DataLoader(DATA, 8, sampler=sampler))["block_02"]
+    np.testing.assert_allclose(found, ls.capture(model, IMAGES)["block_02"], atol=1e-5)
+
+
+def test_unusual_keys_and_labels():
+    class Keyed:
+        def __getitem__(self, key):
+            return IMAGES[key[0]]
+
+    loader = DataLoader(Keyed(), 2, sampler=[(i, "a") for i in range(4)])
+    assert ls.capture(tiny_vit(), loader).sample_ids[3] == "(3, 'a')"
+    assert ls.capture(tiny_vit(), [(IMAGES[:2], [torch.ones(1), torch.ones(2)])]).labels is None

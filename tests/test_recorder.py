@@ -163,3 +163,12 @@ def test_a_run_resumed_from_an_earlier_checkpoint(here, rate):
     assert set(first.values()) <= set(now.values()) and now["epoch_001.h5"] == first["epoch_001.h5"]
     assert len(list(Path("acts").glob("*.h5"))) == 6
     assert Path("acts/earlier_1").exists() == bool(caught) == (rate == 0.02)
+
+
+def test_a_second_training_with_the_same_start_and_another_schedule(here):
+    train(tiny_vit(), [0, 1, 2])
+    first = contents()
+    with pytest.warns(UserWarning, match="earlier training"):
+        train(tiny_vit(), [0, 10, 20])
+    assert contents("acts/earlier_1") == first
+    assert sorted(path.stem[-2:] for path in Path("acts").glob("*.h5")) == ["00", "10", "20"]

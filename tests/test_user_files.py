@@ -67,8 +67,9 @@ def test_a_table_in_a_txt_file(here, content):
 
 
 def test_a_txt_file_is_refused_by_name_or_is_prose(here):
-    with pytest.raises(InputError, match=r"a\.txt: no header names a `text` column"):
-        texts("a.txt", "sentence,label\nGood,a\nBad,b\n")
+    for content in ("sentence,label\nGood,a\nBad,b\n", "sentence\tclass\nGood\ta\nBad\tb\n"):
+        with pytest.raises(InputError, match=r"a\.txt: no header names a `text` column"):
+            texts("a.txt", content)
     prose = ["Image, text, and sound", "Sign, label, or tag it"]
     assert texts("a.txt", "\n".join(prose)) == [(line, None) for line in prose]
 

@@ -65,6 +65,10 @@ class Mismatch(InputError):
     """Two sets of rows cannot be paired."""
 
 
+class LabelsDisagree(Mismatch):
+    """However the rows were to be paired, their labels show that it would be wrong."""
+
+
 def match(first: Identity, second: Identity, sides: str, by_row: bool = False) -> Pairing:
     """Pair rows by their inputs, else by their ids, else in the order in which they stand.
 
@@ -98,9 +102,9 @@ def match(first: Identity, second: Identity, sides: str, by_row: bool = False) -
     differ = bool(first.hashes and second.hashes and first.hashes != second.hashes)
     only_numbered = paired_by == "row" or first.names == Identity(first.count).names
     if (differ or only_numbered) and labels_disagree(first.labels, second.labels):
-        raise refuse(
-            "have different labels, so they seem to differ in order. Save them in one order, from "
-            "a loader that does not shuffle, or with their ids"
+        raise LabelsDisagree(
+            f"the samples of {sides} have different labels, so they seem to differ in order. Save "
+            "them in one order, from a loader that does not shuffle, or with their ids."
         )
     return Pairing(None if order == sorted(order) else order, paired_by, differ)
 

@@ -42,16 +42,20 @@ class RecordedSeries:
         """Before `now` is written: move what belongs to another training into a subfolder."""
         assert now.number is not None
         files = self._files(str(now.unit))
-        earlier = [path for number, path in files.items() if number < now.number]
-        later = [path for number, path in files.items() if number >= now.number]
-        if self._goes_back(now.number, files, samples, provenance):
-            continues = earlier and _related(_provenance(earlier[-1]), provenance)
-            if continues:
-                _require_same_samples(earlier[-1], samples)
-            self._set_aside(later if continues else earlier + later, earlier if continues else [])
-            self.written = [number for number in self.written if continues and number < now.number]
+        earlier = {number: path for number, path in files.items() if number < now.number}
+        # Records of another schedule, which this Recorder has passed without making them.
+        begun = self.written[0] if self.written else now.number
+        skipped = {n: path for n, path in earlier.items() if n > begun and n not in self.written}
+        if skipped or self._goes_back(now.number, files, samples, provenance):
+            kept = [path for number, path in earlier.items() if number not in skipped]
+            if kept and not (skipped or _related(_provenance(kept[-1]), provenance)):
+                kept = []
+            if kept:
+                _require_same_samples(kept[-1], samples)
+            self._set_aside([path for path in files.values() if path not in kept], kept)
+            self.written = [number for number in self.written if files.get(number) in kept]
         elif earlier and not self.written:
-            _require_same_samples(earlier[-1], samples)
+            _require_same_samples(earlier[max(earlier)], samples)
         self.written.append(now.number)
 
     def _files(self, unit: str) -> dict[int, Path]:

@@ -43,7 +43,7 @@ def capture(
     Rows come in the order of the batches, or of the dataset if a DataLoader shuffles it. The
     result's `sample_ids` and `labels` follow the rows.
     """
-    indices, shuffles = _index_batches(batches)
+    indices, unsorted = _index_batches(batches)
     seen: list[user_batches.UserBatch] = []
 
     def placed() -> Iterator[Batch]:
@@ -62,20 +62,28 @@ def capture(
         room = first.size * length_hint(indices or batches, 1)
         found = collect(network, _checked(network, chosen, chain([first], stream)), chosen, room)
     pooled, identity = found.pooled[chosen[0]], user_batches.identity_of(seen)
-    if shuffles and indices and identity.ids:
-        order = np.argsort(list(chain(*indices)), kind="stable")
-        identity = identity.take(order.tolist())
+    if unsorted and indices and identity.ids:
+        order = sorted(range(identity.count), key=list(chain(*indices)).__getitem__)
+        identity = identity.take(order)
         for name in pooled:
             pooled[name] = pooled[name][order]
     return Layers.of(pooled, identity)
 
 
 def _index_batches(batches: Any) -> tuple[list[list[Any]] | None, bool]:
-    """The dataset indices of a DataLoader's batches, and whether they vary from pass to pass."""
+    """The dataset indices of a DataLoader's batches, and whether its rows must be sorted.
+
+    An order that varies from pass to pass is replaced by that of the dataset.
+    """
     if not user_batches.has_indices(batches):
         return None, False
     first, second = (user_batches.index_batches(batches, seed) for seed in (0, 1))
-    return first, first != second
+    sampler = getattr(batches.batch_sampler, "sampler", batches.batch_sampler)
+    by_epoch = hasattr(sampler, "set_epoch") and getattr(sampler, "shuffle", True)
+    shuffles = by_epoch or first != second
+    if shuffles and batches.batch_size:
+        return user_batches.in_batches(sorted(chain(*first)), batches), False
+    return first, shuffles
 
 
 class Recorder:

@@ -1,5 +1,6 @@
 """A file of labels for ready activations, and which label belongs to which row."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from layerscope.data.arrays import IDS, LABELS, as_texts
 from layerscope.data.text_files import Table, read_headless, read_table
 from layerscope.errors import InputError
 from layerscope.identity import Identity
+
+ID_LIKE = r"(^|[_ ])(id|file|filename|path|name|key)$"
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,15 @@ class Labels:
                 f"samples.{header if len(self.values) == samples.count + 1 else ''}"
             )
         for name, cells in self.other_columns.items():
-            if cells != samples.names and set(cells) == set(samples.names):
+            named_like_ids = (
+                samples.ids and re.search(ID_LIKE, name) and len({*cells}) == len(cells)
+            )
+            if cells != samples.names and (named_like_ids or set(cells) == set(samples.names)):
+                column = f"the column {name!r}" if name else "the column without a name"
                 raise InputError(
-                    f"{self.path}: the column {name!r} holds the samples' ids or row numbers, in "
-                    "another order. Call it `sample_id` to join by it, or else remove it."
+                    f"{self.path}: {column} seems to hold ids or row numbers, but not those of "
+                    f"{source} in its order. Call it `sample_id` to join by it. If the labels are "
+                    "already in order, remove it (in pandas, with `index=False`)."
                 )
         return self.values
 
@@ -60,7 +68,7 @@ def read_labels(path: Path) -> Labels:
     table = read_table(path, LABELS)
     if table is None:
         return Labels(path, read_headless(path, "a header such as `sample_id,label`"))
-    id_column = next((name for name in IDS if name in table.columns), None)
+    id_column = next((name for name in table.columns if name.replace(" ", "_") in IDS), None)
     ids = table.texts(id_column) if id_column else None
     return Labels(path, table.texts(table.key), ids, _rest(table))
 

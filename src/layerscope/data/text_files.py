@@ -87,11 +87,18 @@ def require_table(path: Path, keys: Sequence[str], label: str | None = None) -> 
 
 
 def is_table(path: Path, label: str | None = None) -> bool:
-    """By its suffix, or because it has a header with a column of labels."""
-    name = (label or "label").lower()
-    headers = (header for _, _, header in _possible_headers(path, _lines(path), name))
-    known = path.suffix.lower() in DELIMITERS or bool(label)
-    return known or any(name in header and len(header) > 1 for header in headers)
+    """By its suffix, or because it has a header: one that names the labels, or one of single
+    words over rows with as many cells."""
+    name, lines = (label or "label").lower(), _lines(path)
+    if label or path.suffix.lower() in DELIMITERS:
+        return True
+    for start, delimiter, header in _possible_headers(path, lines, name):
+        rows = filter(str.strip, lines[start + 1 :][:TITLE_ROWS])
+        regular = {len(_cells(row, delimiter)) for row in rows} == {len(header)}
+        words = all(re.fullmatch(r"[^\W\d][\w-]*", cell) for cell in header)
+        if len(header) > 1 and (name in header or (regular and words)):
+            return True
+    return False
 
 
 def read_lines(path: Path) -> dict[int, str]:

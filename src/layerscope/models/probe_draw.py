@@ -60,8 +60,7 @@ def _drawn_indices(loader: Any, samples: int) -> list[list[Any]]:
     """Only these are loaded. They come from the sampler, which may cover a part of the dataset."""
     every = sorted(set(user_batches.sampled_indices(loader)))
     chosen = sorted(heapq.nlargest(samples, every, key=lambda index: input_hash(str(index))))
-    size = loader.batch_size or 1  # other samples than a batch sampler's own may not collate
-    return [chosen[i : i + size] for i in range(0, len(chosen), size)]
+    return user_batches.in_batches(chosen, loader)
 
 
 def _ends(batches: Any) -> bool:

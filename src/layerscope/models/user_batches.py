@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from layerscope.data.arrays import as_texts
 from layerscope.errors import InputError
@@ -55,6 +55,7 @@ def identity_of(batches: Sequence[UserBatch]) -> Identity:
 
 def read(batches: Any, indices: list[list[Any]] | None = None) -> Iterator[UserBatch]:
     """With `indices`, `batches` is a DataLoader, and loads these batches of its dataset."""
+    in_order = indices is not None and _collates_in_order(batches, indices)
     if indices is not None:
         batches = copy.copy(batches)
         vars(batches).update(batch_sampler=indices, _iterator=None, generator=None, in_order=True)
@@ -63,11 +64,32 @@ def read(batches: Any, indices: list[list[Any]] | None = None) -> Iterator[UserB
     for i, batch in enumerate(batches):
         inputs, labels = _split(batch)
         hashes = _hashes(inputs)
-        flat = labels is not None and np.ndim(labels.cpu() if torch.is_tensor(labels) else labels)
-        per_sample = flat == 1 and len(labels) == len(hashes)
-        # A `collate_fn` may drop or add samples, and the indices then say nothing of the rows.
-        known = indices[i] if indices and len(indices[i]) == len(hashes) else None
-        yield UserBatch(inputs, hashes, as_texts(labels) if per_sample else None, known)
+        # A `collate_fn` may move, drop or add samples. The indices then say nothing of the rows.
+        known = indices[i] if indices and in_order and len(indices[i]) == len(hashes) else None
+        yield UserBatch(inputs, hashes, _one_label_each(labels, len(hashes)), known)
+
+
+def _one_label_each(labels: Any, size: int) -> list[str] | None:
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
+    if not isinstance(labels, list | tuple) or len(labels) != size:
+        return None
+    return as_texts(labels) if all(map(np.isscalar, labels)) else None
+
+
+def _collates_in_order(loader: Any, indices: list[list[Any]]) -> bool:
+    """False if its `collate_fn` sorts a batch, as by length. A few batches are tried both ways."""
+    if loader.collate_fn is default_collate:
+        return True
+    for batch in indices[:3]:
+        with seeded(0, loader):
+            samples = [loader.dataset[index] for index in batch]
+            forward, backward = (
+                _hashes(_split(loader.collate_fn(copy.deepcopy(each)))[0])
+                for each in (samples, samples[::-1])
+            )
+        if sorted(forward) == sorted(backward) and forward != backward[::-1]:
+            return False
+    return True
 
 
 def has_indices(batches: Any) -> bool:
@@ -82,8 +104,8 @@ def has_indices(batches: Any) -> bool:
 def index_batches(loader: Any, seed: int) -> list[list[Any]]:
     """One pass of the loader's batch sampler. An endless one ends after as many as the dataset."""
     with seeded(seed, loader):
-        passes = islice(loader.batch_sampler, len(loader.dataset))
-        return [np.asarray(batch).tolist() for batch in passes]
+        passes = islice(loader.batch_sampler, _most(loader))
+        return [list(map(_plain, batch)) for batch in passes]
 
 
 def sampled_indices(loader: Any) -> list[Any]:
@@ -91,7 +113,20 @@ def sampled_indices(loader: Any) -> list[Any]:
     if loader.batch_size is None:  # it has a batch sampler of its own
         return list(chain(*index_batches(loader, 0)))
     with seeded(0, loader):
-        return list(np.asarray(list(islice(loader.sampler, len(loader.dataset)))).tolist())
+        return list(map(_plain, islice(loader.sampler, _most(loader))))
+
+
+def _most(loader: Any) -> int | None:
+    return len(loader.dataset) if isinstance(loader.dataset, Sized) else None
+
+
+def _plain(index: Any) -> Any:
+    return index.item() if isinstance(index, torch.Tensor | np.generic) else index
+
+
+def in_batches(indices: list[Any], loader: Any) -> list[list[Any]]:
+    size = loader.batch_size or 1  # other samples than a batch sampler's own may not collate
+    return [indices[i : i + size] for i in range(0, len(indices), size)]
 
 
 @contextmanager

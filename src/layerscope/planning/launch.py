@@ -154,18 +154,19 @@ def notices(run: RunPlan) -> list[str]:
             f"{run.training.inherited} has this same training. Its checkpoints are reused."
         )
     manifests = [read_json(path) for path in map(Path, run.trained()) if path.exists()]
-    if any(
-        record["code"] != training_code()
-        for manifest in manifests
-        for record in manifest["records"]
-    ):
+    doubts = []
+    if any(record["code"] != training_code() for each in manifests for record in each["records"]):
+        doubts.append("the training code has changed since these checkpoints were made")
+    if run.run.train and run.training.start_is_unknown:
+        doubts.append("it is not known whether the model's local weights have changed since")
+    if doubts:
         folder, aside = (
             shlex.quote(f"{run.training.folder}{end}")
             for end in ("", time.strftime(".%Y%m%d-%H%M%S"))
         )
         found.append(
-            "the training code has changed since these checkpoints were made. They are kept and "
-            f"used. To retrain, run `mv {folder} {aside}` and then this command again."
+            f"{', and '.join(doubts)}. The checkpoints are kept and used. To retrain, run "
+            f"`mv {folder} {aside}` and then this command again."
         )
     return found
 

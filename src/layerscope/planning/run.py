@@ -1,5 +1,6 @@
 """One run's files, and what each of its jobs is given and depends on."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +38,8 @@ def weight_files(checkpoints: list[Checkpoint]) -> list[str]:
 class RunPlan:
     name: str
     run: Run
+    maker: Callable[[str], str | None] = lambda _: None
+    """The output of the job that writes a file, if a job of this study does."""
 
     @property
     def folder(self) -> Path:
@@ -129,6 +132,24 @@ class RunPlan:
             seed: [f"{self.folder}/activations/seed_{seed}/{each.name}.h5" for each in checkpoints]
             for seed, checkpoints in self._series.items()
         }
+
+    @property
+    def manifest_of(self) -> dict[str, str]:
+        size = self.run.checkpoints_per_job
+        return {
+            file: self._manifest(seed, i // size)
+            for seed, files in self.snapshots.items()
+            for i, file in enumerate(files)
+        }
+
+    @property
+    def reads_runs(self) -> set[str]:
+        """The runs whose stored activations this one takes as its own."""
+        return {Path(name).parents[2].name for name in self._made_elsewhere(self.checkpoints())}
+
+    def _made_elsewhere(self, checkpoints: list[Checkpoint]) -> list[str]:
+        makers = (self.maker(each.path) for each in checkpoints if each.path)
+        return sorted(set(filter(None, makers)))
 
     @property
     def metrics(self) -> list[str]:
@@ -253,7 +274,7 @@ class RunPlan:
             "extract" if self.run.model else "ingest",
             self._manifest(seed, part),
             arguments=arguments,
-            inputs=self.description + self.trained(seed),
+            inputs=self.description + self.trained(seed) + self._made_elsewhere(checkpoints),
             sources=others + weight_files(checkpoints),
             parts=self.snapshots[seed][part * size :][:size],
         )

@@ -1,8 +1,10 @@
 """The whole study: its targets, and the jobs that span runs."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,16 @@ class StudyPlan:
 
     @cached_property
     def runs(self) -> dict[str, RunPlan]:
-        return {name: RunPlan(name, run) for name, run in self.study.runs.items()}
+        return {name: RunPlan(name, run, self._maker) for name, run in self.study.runs.items()}
+
+    def _maker(self, file: str) -> str | None:
+        """The output of the job that writes this file, if one run reads another's activations."""
+        return self._makers.get(os.path.realpath(file)) if file.endswith(".h5") else None
+
+    @cached_property
+    def _makers(self) -> dict[str, str]:
+        every = (item for plan in self.runs.values() for item in plan.manifest_of.items())
+        return {os.path.realpath(file): manifest for file, manifest in every}
 
     @cached_property
     def pairs(self) -> dict[str, tuple[RunPlan, RunPlan]]:
@@ -69,8 +80,15 @@ class StudyPlan:
 
     def table_jobs(self) -> Iterator[Job]:
         """Every job up to the tables and findings, each after those that it waits for."""
-        for plan in self.runs.values():
-            yield from plan.jobs
+        needs = {plan.name: plan.reads_runs for plan in self.runs.values()}
+        try:
+            for name in list(TopologicalSorter(needs).static_order()):
+                yield from self.runs[name].jobs
+        except CycleError as error:
+            raise InputError(
+                f"the run {error.args[1][0]} reads activations that are made from its own output. "
+                "Keep your activations outside its folder."
+            ) from None
         for pair in self.pairs:
             yield from (
                 self.compare_job(pair, each.options["statistic"]) for each in COMPARISONS.values()

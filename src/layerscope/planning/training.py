@@ -38,6 +38,7 @@ They are not the defaults: when a default changes, so does the name. A new setti
 with the value that keeps training as it was.
 """
 STARTING_FILES = "starting_files.json"
+READ_BY_TIMM = "config.json", ".safetensors", ".bin", ".pt", ".pth", ".tar", ".ckpt", ".npz"
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,9 @@ class Training:
 
     @cached_property
     def _starting_files(self) -> list[str]:
-        return file_hashes(model_files(self.model))
+        """Of the weights and the config alone, so that a new README trains nothing."""
+        files = model_files(self.model)
+        return file_hashes(file for file in files if file.lower().endswith(READ_BY_TIMM))
 
     def _folder_in(self, run_folder: Path) -> Path:
         """The first local weights to be fine-tuned take the plain name, and are noted there."""
@@ -83,7 +86,14 @@ class Training:
         if any(self.folder.parent.glob(f"{self.folder.name}*")):
             return None
         others = map(self._folder_in, sorted(self.run_folder.parent.glob("*/")))
-        return next((other for other in others if any(other.glob("seed_*/epoch_*"))), None)
+        progress = {other: len(list(other.glob("seed_*/epoch_*"))) for other in others}
+        return max(filter(progress.get, progress), key=progress.__getitem__, default=None)
+
+    @property
+    def start_is_unknown(self) -> bool:
+        """Release 0.1.0 did not note which local weights it fine-tuned."""
+        unnoted = self._starting_files and not (self.folder / STARTING_FILES).exists()
+        return bool(unnoted) and any(self.folder.glob("seed_*/epoch_*"))
 
     def checkpoint(self, seed: int, epoch: int) -> Path:
         return self.folder / f"seed_{seed}/epoch_{epoch:03d}.safetensors"

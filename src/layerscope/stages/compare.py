@@ -9,7 +9,7 @@ from typing import Any
 
 from layerscope.allowance import room_for_layers
 from layerscope.errors import InputError
-from layerscope.identity import Mismatch, Pairing, match
+from layerscope.identity import LabelsDisagree, Mismatch, Pairing, match
 from layerscope.measuring import Lazy, Row, View
 from layerscope.store import Snapshot, open_snapshot
 from layerscope.tables import tidy, write_table
@@ -65,9 +65,11 @@ def _pairing(a: Snapshot, b: Snapshot, by_row: bool) -> Pairing:
     names = [snapshot.path.parents[2].name for snapshot in (a, b)]
     try:
         return match(a.identity, b.identity, "the runs {} and {}".format(*names), by_row)
+    except LabelsDisagree:
+        raise
     except Mismatch as error:
         advice = (
-            "Image folders whose file names differ need a `samples` that takes every image."
+            "Unless both are drawn from text files, `samples` must take all of the data."
             if by_row
             else "They need the same data, `samples` and `probe_seed`. To pair different inputs "
             f"line by line, write `compare: [{{runs: [{', '.join(names)}], match: row}}]`."

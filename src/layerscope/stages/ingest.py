@@ -42,10 +42,6 @@ def ingest(
     given = read_labels(labels) if labels else None
     for path in stale:
         source = Path(str(files[path].path))
-        if source.resolve() == path.resolve():
-            raise InputError(
-                f"{source} is this run's own output. Keep your activations outside it."
-            )
         found = (
             _ours(source, pooling)
             if arrays.is_layerscope_file(source)
