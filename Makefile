@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench test-models test-conda test-install test-slurm test-kills
+.PHONY: run test lint docs bench test-models test-conda test-install test-slurm test-kills
 
 run: .venv/.base  ## the default study; add options with ARGS="..."
 	$(BIN)/snakemake --cores all $(ARGS)
@@ -21,6 +21,10 @@ lint: .venv/.dev
 	$(BIN)/snakefmt --check Snakefile workflow/rules
 	$(BIN)/snakemake --lint
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: .venv/.dev  ## the pages that are generated from the code
+	$(BIN)/python tests/reference_page.py
 
 bench: .venv/.bench  ## every section, or those named in ARGS
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -11,7 +11,12 @@ ROOT = Path(workflow.basedir)
 # From a checkout, the library need not be installed.
 sys.path.insert(0, str(ROOT / "src"))
 
-from layerscope.planning.launch import prefer_in_jobs, report_failures, report_success, start
+from layerscope.pipeline.planning.launch import (
+    prefer_in_jobs,
+    report_failures,
+    report_success,
+    start,
+)
 
 prefer_in_jobs(ROOT / "src")
 launch = start(

@@ -6,8 +6,8 @@ import numpy as np
 from joblib import Parallel, delayed
 
 from benchmarks.timing import header, line
-from layerscope.measuring import View
 from layerscope.metrics import cka, svcca, twonn
+from layerscope.metrics.interface.view import View
 
 TRIALS, SHAPE = 200, (1000, 384)
 SPECTRA = {"flat spectrum": 0, "variances 1/i": 0.5, "variances 1/i^2.6": 1.3}

@@ -17,13 +17,12 @@ from tqdm import tqdm
 import layerscope as ls
 from benchmarks.layers import LONG, PAPER, WIDE, named, synthetic
 from benchmarks.timing import cost, header, line, scratch
-from layerscope.config.loading import check
-from layerscope.config.sections import Train
 from layerscope.data.samples import load_samples
 from layerscope.models.devices import full_precision
 from layerscope.models.reading import Reading
-from layerscope.planning.study import StudyPlan
-from layerscope.stages import extract
+from layerscope.pipeline.config.loading import check
+from layerscope.pipeline.planning.study import StudyPlan
+from layerscope.settings.sections import Train
 from layerscope.training.feed import Feed
 from layerscope.training.loop import Trainer
 
@@ -145,7 +144,7 @@ def measuring():
         line("ViT-S/16, 1,000 images, float32: bare forward pass", cost(bare))
         line(
             "The same with extraction",
-            cost(lambda: extract.read(reading, probe, ["cls", "mean"], True, "")),
+            cost(lambda: reading.activations(probe, ["cls", "mean"], True, "")),
         )
     for shape in (PAPER, WIDE, LONG):
         layers = {name: torch.tensor(x, device=GPU) for name, x in synthetic(shape).items()}

@@ -1,23 +1,19 @@
 """The metrics, called from Python, beside the fastest peers on equal threads."""
 
-from importlib import import_module
-
 import numpy as np
-import pandas as pd
 import reference
 
 import layerscope as ls
 from benchmarks import peers
 from benchmarks.layers import LARGE, LONG, MIXED, SMALL, WIDE, named, real, synthetic, ten_classes
 from benchmarks.timing import cost, header, line, ratio
-from layerscope.config.catalog import METRICS
-from layerscope.measuring import View
+from layerscope.metrics.interface.catalog import METRICS
 
 COLUMNS = "Layers", "Metric", "Layerscope", "Peer", "Ratio", "Error"
 STORED = [
     name
     for name, metric in METRICS.items()
-    if metric.reads == "activations" and set(metric.needs) <= {"samples"}
+    if metric.kind in ("layers", "pairs") and set(metric.needs) <= {"samples"}
 ]
 
 
@@ -96,9 +92,22 @@ def long():
 
 
 def table_of(metric, layers, labels, intervals):
-    settings = METRICS[metric].settings().model_dump(exclude={"checkpoints"})
-    view = View(layers, list(map(str, range(len(labels)))), list(map(str, labels)), intervals)
-    return pd.DataFrame(import_module(METRICS[metric].module).measure(view, **settings))
+    return ls.measure(layers, metric, labels=labels, intervals=intervals)
+
+
+def own_metric():
+    """A user's function, beside the same calls of it in a plain loop."""
+
+    def top_share(x):
+        variances = np.linalg.eigvalsh(np.cov(x.T))
+        return variances[-1] / variances.sum()
+
+    header("Layers", "The function alone", "`measure`, values only", "With intervals and chance")
+    for shape in (SMALL, LARGE):
+        layers = synthetic(shape)
+        bare = cost(lambda: [top_share(x) for x in layers.values()])
+        ours = (cost(lambda: ls.measure(layers, top_share, intervals=on)) for on in (False, True))
+        line(named(shape), bare, *(f"{each}: {ratio(each, bare)}" for each in ours))
 
 
 def main_values(table):

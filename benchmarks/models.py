@@ -11,17 +11,16 @@ from support import GPT2, SMOLLM, TEXTS, VIT_TINY, image_folder, run_job, run_st
 import layerscope as ls
 from benchmarks.layers import VIT_SMALL
 from benchmarks.timing import Cost, cost, header, line, ratio, scratch
-from layerscope.config.catalog import METRICS
-from layerscope.config.sections import Data, Model
 from layerscope.data.samples import load_samples
 from layerscope.data.tasks import build_task
+from layerscope.metrics.interface.catalog import METRICS
+from layerscope.metrics.model.behaviour import log_probabilities
 from layerscope.models.loading import text_reader
+from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.reading import Reading
-from layerscope.models.subject import Subject
-from layerscope.observatories.behaviour import log_probabilities
-from layerscope.planning.run import RunPlan
-from layerscope.series import Checkpoint
-from layerscope.stages import extract
+from layerscope.pipeline.planning.run import RunPlan
+from layerscope.settings.sections import Data, Model
+from layerscope.storage.series import Checkpoint
 
 COLUMNS = "Work", "Layerscope", "Bare forward pass", "Ratio"
 DIGITS = list("0123456789")
@@ -95,7 +94,7 @@ def language():
             inputs = [batch.inputs for each in sets for batch in reading.batches(each)]
             poolings = ["span"] if probe.marks else ["mean", "last"]
             bare = cost(lambda: forward(model, inputs), 10)
-            ours = cost(lambda: [extract.read(reading, s, poolings, True, "") for s in sets], 10)
+            ours = cost(lambda: [reading.activations(s, poolings, True, "") for s in sets], 10)
             against(
                 f"{name}, {'the task and its controls' if probe.marks else '120 texts'}: the pass",
                 ours,
@@ -145,28 +144,28 @@ def scoring():
     )
 
 
-def observatories():
+def model_metrics():
     header("Metric, on ViT-tiny at 64 pixels", "8 samples", "32 samples")
     with scratch():
         model = {"timm": VIT_TINY, "args": {"img_size": 64}, "device": "cpu"}
         run = {"model": model, "data": {"images": image_folder("photos", 20)}, "samples": 60}
         plan = cost(lambda: run_stages(run, measure=False), 0).result
         probe = load_samples(plan.folder / "cache/probe.json")
-        subject = Subject(
+        measured = MeasuredModel.of_checkpoint(
             plan.run.model, Checkpoint(), probe[:32], torch.device("cpu"), spare=lambda: probe[32:]
         )
-        passes = ([b.inputs for b in subject.reading.batches(probe[:n])] for n in (8, 32))
+        passes = ([b.inputs for b in measured.reading.batches(probe[:n])] for n in (8, 32))
         line(
             "Bare forward pass",
-            *(cost(lambda: forward(subject.loaded.module, batches), 1) for batches in passes),
+            *(cost(lambda: forward(measured.loaded.module, batches), 1) for batches in passes),
         )
         for name in ("token_dynamics", "attention", "redundancy", "optimization"):
-            observe = import_module(METRICS[name].module).observe
-            settings = METRICS[name].settings().model_dump(exclude={"checkpoints"})
+            observe = import_module(METRICS[name].module).measure
+            settings = METRICS[name].settings().arguments
             line(
                 f"`{name}`",
                 *(
-                    cost(lambda: list(observe(subject, **settings | {"samples": n})), 1)
+                    cost(lambda: list(observe(measured, **settings | {"samples": n})), 1)
                     for n in (8, 32)
                 ),
             )

@@ -53,7 +53,7 @@ def interfaces():
 
 
 def long_study():
-    """The largest probe set through the workflow, where all processes' memory counts."""
+    """The most samples through the workflow, where all processes' memory counts."""
     header(named(LONG), "Cost")
     with scratch() as folder:
         np.savez("layers.npz", **synthetic(LONG))

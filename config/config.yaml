@@ -17,7 +17,7 @@ runs:
     token_dynamics: *some
     attention: *some
 
-  # In-context geometry: the post's prompt, and two of its concept maps.
+  # In-context geometry: a classification prompt, and two concept maps.
   icl:
     model: {hf: HuggingFaceTB/SmolLM2-135M}
     data: {task: modular}

@@ -7,11 +7,7 @@ runs:
     data: {builtin: mnist}
     train: {epochs: 20, seeds: [0]}
     pooling: [cls, mean]
-    metrics:
-      [cka, svcca, twonn, token_covariance, spectrum, dimension_scale, stability, pca, tsne,
-       rbf_cka, pwcca, procrustes, rsa, mutual_knn, mle, gride,
-       participation_ratio, separability, probe,
-       semantic, token_dynamics, attention, redundancy, optimization]
+    metrics: all
     semantic: &some {checkpoints: [0, 1, 2, 5, 10, 20]}
     token_dynamics: *some
     attention: *some

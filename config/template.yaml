@@ -1,12 +1,12 @@
 # A Layerscope study. Run it with: layerscope run <this file>
 # Paths are relative to the folder that you run it in. Results go to results/<run>/.
 runs:
-  # A pretrained model on stock images. It runs as it stands.
+  # A pretrained model on MNIST. This runs without any change.
   first:
     model: {timm: vit_tiny_patch16_224.augreg_in21k_ft_in1k}
     data: {builtin: mnist}    # your own: {images: photos/}
-    samples: 250              # size of the probe set
-    # metrics: [cka, svcca, twonn, spectrum, semantic, attention, redundancy]
+    samples: 250              # how many images to measure
+    # metrics: [cka, svcca, twonn, spectrum, semantic, attention, "my_module:my_function"]
 
   # Fine-tune it, and see which layers move.
   # tuned:

@@ -7,6 +7,7 @@ dependencies:
   - torchvision=0.28
   - timm=1.0.27
   - transformers=5.17
+  - array-api-compat=1
   - filelock=4.2
   - h5py=3.16
   - jinja2=3.1

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -25,3 +26,10 @@ def photos(here):
     from support import image_folder  # NumPy must load after the threads are set
 
     image_folder("photos")
+
+
+@pytest.fixture(autouse=True)
+def no_open_figures():
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")

@@ -1,16 +1,35 @@
-"""Writes docs/reference.md from the schema and the catalog."""
+"""Writes docs/reference.md and docs/metrics.md from the schema and the metrics' modules."""
 
 import json
+from importlib import import_module
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from layerscope.config.catalog import COMPARISONS, METRICS
-from layerscope.config.defaults import default_metrics
-from layerscope.config.schema import BaseRun, Comparison, Figures, Study
-from layerscope.config.sections import Data, Model, Train
-from layerscope.config.settings import Settings
+import layerscope as ls
+from layerscope.metrics.interface.catalog import METRICS
+from layerscope.pipeline.config.defaults import default_metrics
+from layerscope.pipeline.config.schema import BaseRun, Comparison, Figures, Study
+from layerscope.settings.sections import Data, Model, Train
 
-PAGE = Path(__file__).parents[1] / "docs/reference.md"
+DOCS = Path(__file__).parents[1] / "docs"
+METRICS_INTRODUCTION = """# Metrics
+
+Name a metric under `metrics` in a [config](config.md), or pass it to
+[`layerscope.measure`](how-to/python.md). You can also [write your own](how-to/own-metric.md).
+[Intervals and chance levels](intervals.md) explains the numbers beside each value. This page is
+generated from the metrics' modules.
+
+- In a config, a metric's settings go under its name, as in `svcca: {variance: 0.9}`. Every metric
+  also takes `checkpoints`, which is `all`, `last`, or a list of their numbers.
+- A layer that is the same for every sample, such as the class token at `pos_embed`, has no value
+  and is drawn grey. The code of the TGO-II paper scores it 0 and includes it in its means.
+- A mean over layers covers only the blocks. Through training, it covers only those blocks that
+  have a value at every checkpoint.
+- CKA, SVCCA, dimensions and ranks agree to 1e-6 with a plain float64 computation, whatever the
+  scale or offset of the input.
+- `token_dynamics`, `attention`, `redundancy` and `optimization` run the model again, on the first
+  `samples` of the run's samples, with texts cut to 512 tokens.
+"""
 KINDS = {
     "Images": {"images", "image tokens"},
     "With `train`": {"images", "image tokens", "training"},
@@ -43,10 +62,11 @@ def cells(name, field):
     return f"`{name}`", f"`{json.dumps(field.default)}`" if plain else "", meaning
 
 
-def page():
+def reference_page():
     parts = [
         "# Reference\n\nEvery key of a [config](config.md). This page is generated from the "
-        "schema. A default that depends\non the run stands in brackets.\n"
+        "schema. A default that depends\non the run is given in brackets. The settings of each "
+        "metric are listed [with that metric](metrics.md).\n"
     ]
     for title, section in (
         ("Top level", Study),
@@ -61,21 +81,13 @@ def page():
             f"## {title}\n\n"
             + table(
                 ("Key", "Default", "Meaning"),
-                *(cells(*item) for item in section.model_fields.items()),
+                *(
+                    cells(*item)
+                    for item in section.model_fields.items()
+                    if item[0] != "own_settings"
+                ),
             )
         )
-    settings = [
-        (f"`{name}`", *cells(key, field))
-        for name, metric in METRICS.items()
-        for key, field in metric.settings.model_fields.items()
-        if key != "checkpoints" or field.default != "all"
-    ]
-    shared = Settings.model_fields["checkpoints"].description
-    parts.append(
-        "## Settings of metrics\n\nThey stand in a run, under the metric's name. Every metric "
-        f"takes `checkpoints`.\n{shared}\n\n"
-        + table(("Metric", "Key", "Default", "Meaning"), *settings)
-    )
     parts.append(
         "## Default metrics\n\n"
         + table(
@@ -86,17 +98,31 @@ def page():
             ),
         )
     )
-    figures = [
-        (f"`{name}`", f"`{figure.name}`", figure.caption)
-        for name, metric in METRICS.items()
-        for figure in metric.figures
-    ]
-    figures += [
-        ("`compare`", f"`{figure.name}`", figure.caption) for figure in COMPARISONS.values()
-    ]
-    parts.append("## Metrics and figures\n\n" + table(("Metric", "Figure", "Shows"), *figures))
     return "\n".join(parts)
 
 
+def metrics_page():
+    parts = [METRICS_INTRODUCTION]
+    questions = ls.list_metrics()["question"]
+    parts.append(
+        table(("Metric", "Question"), *((f"[`{n}`](#{n})", q) for n, q in questions.items()))
+    )
+    for name in (*questions.index, "training"):
+        module = import_module(METRICS[name].module)
+        fields = module.METRIC.settings.model_fields
+        settings = [cells(*item) for item in fields.items() if item[0] != "checkpoints"]
+        parts.append(f"## {name}\n\n{module.__doc__.strip()}\n")
+        if fields["checkpoints"].default == "last":
+            parts.append("By default it is computed at the last checkpoint only.\n")
+        if settings:
+            parts.append(table(("Setting", "Default", "Meaning"), *settings))
+        if figures := [(f"`{each.name}`", each.caption) for each in module.METRIC.figures]:
+            parts.append(table(("Figure", "Shows"), *figures))
+    return "\n".join(parts)
+
+
+PAGES = {DOCS / "reference.md": reference_page, DOCS / "metrics.md": metrics_page}
+
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path, page in PAGES.items():
+        path.write_text(page())

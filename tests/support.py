@@ -17,10 +17,10 @@ import yaml
 from PIL import Image
 
 import layerscope
-import layerscope.jobs
-from layerscope.config.loading import check
-from layerscope.planning.launch import Launch
-from layerscope.planning.study import StudyPlan
+from layerscope.pipeline.config.loading import check
+from layerscope.pipeline.jobs import run as run_as_job
+from layerscope.pipeline.planning.launch import Launch
+from layerscope.pipeline.planning.study import StudyPlan
 
 ROOT = Path(__file__).parents[1]
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
@@ -109,7 +109,7 @@ def run_job(job):
     log = Path("results/logs", f"{job.stage}.log")
     log.parent.mkdir(parents=True, exist_ok=True)
     try:
-        layerscope.jobs.run(job, log)
+        run_as_job(job, log)
     except SystemExit as failure:
         raise failure.__cause__ from None
 

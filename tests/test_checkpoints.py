@@ -23,10 +23,10 @@ from support import (
 )
 
 import layerscope as ls
-from layerscope.config.sections import Model
 from layerscope.errors import InputError
 from layerscope.models.loading import load_model
-from layerscope.series import Checkpoint
+from layerscope.settings.sections import Model
+from layerscope.storage.series import Checkpoint
 
 
 def load(path, **options):
@@ -70,9 +70,9 @@ def test_a_missing_head_is_allowed_and_a_wrong_backbone_is_not(here):
     torch.save(tiny_vit(num_classes=0).state_dict(), "a.pt")
     assert not load("a.pt").has_head
     for args, message in (
-        ({"depth": 2}, r"lacks .* `blocks\.2"),
-        ({"depth": 4}, r"beyond .* `blocks\.3"),
-        ({"embed_dim": 8}, "misshapes"),
+        ({"depth": 2}, r"missing .* `blocks\.2"),
+        ({"depth": 4}, r"not the model's.* `blocks\.3"),
+        ({"embed_dim": 8}, "another shape"),
     ):
         torch.save(tiny_vit(**args).state_dict(), "a.pt")
         with pytest.raises(InputError, match=message):

@@ -4,16 +4,18 @@ import ast
 import re
 import subprocess
 import sys
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 from support import ROOT
 
 from layerscope import cli
-from layerscope.config.catalog import FIGURES, METRICS
-from layerscope.config.loading import load_study
 from layerscope.errors import InputError
-from layerscope.planning import code
+from layerscope.metrics.interface.catalog import FIGURES, METRICS
+from layerscope.pipeline.config.loading import load_study
+from layerscope.pipeline.planning import code
 
 DEFAULT = ROOT / "config/config.yaml"
 CLEAN = """runs:
@@ -86,14 +88,7 @@ def test_presets_are_valid(preset):
 
 def test_the_full_preset_has_every_shipped_metric():
     runs = load_study(DEFAULT, [ROOT / "config/full.yaml"], {}).runs.values()
-    documented = set(
-        re.findall(r"^\| `(\w+)`", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)
-    )
-    assert (
-        {name for run in runs for name in run.chosen_metrics}
-        >= documented
-        > {"cka", "optimization"}
-    )
+    assert {name for run in runs for name in run.chosen_metrics} == METRICS.keys()
 
 
 def layerscope(*arguments):
@@ -129,62 +124,70 @@ def reach(module):
     return found
 
 
-def part(name):
-    return name.split(".")[name.startswith("layerscope.")]
+def packages_behind(module):
+    return {name.split(".")[0] for name in reach(module)}
 
 
-LEVELS = [
-    {"errors", "__version__"},
-    {
-        "files",
-        "layers",
-        "series",
-        "locking",
-        "disk",
-        "allowance",
-        "config",
-        "contents",
-        "receipts",
-        "identity",
-        "rows",
-    },
-    {"numerics", "measuring", "pairs", "records", "summaries", "tables"},
-    {"store", "row_cache", "data", "metrics"},
-    {"models", "figures", "findings", "report", "jobs"},
-    {"training", "observatories"},
-    {"stages", "planning", "api", "recording", "recorded_series", "results", "cli"},
-]
-LEVEL = {name: i for i, names in enumerate(LEVELS) for name in names}
 HEAVY = {"torch", "timm", "transformers"}
-NEVER = {
-    **dict.fromkeys(
-        ("config", "planning", "cli", "jobs"), HEAVY | {"numpy", "pandas", "h5py", "stages"}
-    ),
-    **dict.fromkeys(("metrics", "numerics", "api"), HEAVY | {"pathlib", "store", "config"}),
-    **dict.fromkeys(("figures", "findings"), HEAVY | {"metrics"}),
-    "stages": {"planning"},
-}
+LAUNCHER = ("cli", "pipeline.config", "pipeline.planning", "pipeline.jobs", "settings")
 
 
-@pytest.mark.parametrize("module", sorted(MODULES))
-def test_imports_go_one_way(module):
-    own = [name for name in code.read_module(module).imports if name.startswith("layerscope.")]
-    assert [name for name in own if LEVEL[part(name)] > LEVEL[part(module)]] == []
-    assert {part(name) for name in reach(module)} & (
-        NEVER.get(part(module), set()) | {"snakemake"}
-    ) == set()
+def within(*packages):
+    starts = tuple(f"layerscope.{name}" for name in packages)
+    return sorted(name for name in MODULES if name.startswith(starts))
+
+
+@pytest.mark.parametrize("module", within(*LAUNCHER))
+def test_the_launcher_needs_no_numerical_package(module):
+    assert not packages_behind(module) & (HEAVY | {"numpy", "pandas", "h5py", "snakemake"})
 
 
 @pytest.mark.parametrize(
-    "stage", ["measure", "draw", "judge", "report", "compare", "ingest", "scores"]
+    "module",
+    [
+        *(
+            name
+            for name in within("metrics")
+            if ".model." not in name and "sample_means" not in name
+        ),
+        *within("numerics", "reporting", "api.functions", "api.measuring", "api.plotting"),
+        *(
+            f"layerscope.pipeline.stages.{stage}"
+            for stage in (
+                "measure",
+                "draw",
+                "findings",
+                "report",
+                "compare",
+                "ingest",
+                "training_table",
+            )
+        ),
+    ],
 )
-def test_jobs_without_a_model_import_none(stage):
-    assert not {part(name) for name in reach(f"layerscope.stages.{stage}")} & HEAVY
+def test_work_without_a_model_imports_none(module):
+    assert not packages_behind(module) & (HEAVY | {"seaborn", "snakemake"})
+
+
+def test_the_architecture_page_names_every_part():
+    parts = [path for path in (ROOT / "src/layerscope").iterdir() if path.name != "__pycache__"]
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert sum(path.suffix == ".py" for path in parts) <= 6
+    packages = [each.parent for each in (ROOT / "src/layerscope").glob("*/**/__init__.py")]
+    names = [path.name for path in parts if path.suffix == ".py"] + [
+        f"{each.name}/" for each in packages
+    ]
+    assert [name for name in names if f"{name}`" not in page] == []
 
 
 def test_the_catalog_names_real_code():
     for name, metric in METRICS.items():
-        assert name == "training" or metric.module in MODULES
+        real = import_module(metric.module).METRIC
+        assert replace(real, settings=metric.settings) == metric and metric.name == name
+        assert real.settings().model_dump() == metric.settings().model_dump()
     for _, figure in FIGURES.values():
         module, function = figure.draw.split(".")
-        assert f"def {function}(" in code.source_of(f"layerscope.figures.{module}").read_text()
+        assert (
+            f"def {function}("
+            in code.source_of(f"layerscope.reporting.figures.{module}").read_text()
+        )

@@ -9,7 +9,7 @@ import torch
 from support import LEARNER, TINY, image_folder, run_stages, small_llama, stored, tiny_vit, values
 
 import layerscope as ls
-from layerscope.config.catalog import METRICS
+from layerscope.metrics.interface.catalog import METRICS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

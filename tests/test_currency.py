@@ -35,9 +35,9 @@ from support import (
 )
 
 import layerscope as ls
-from layerscope import contents
-from layerscope.config.sections import Train
 from layerscope.errors import InputError
+from layerscope.settings.sections import Train
+from layerscope.storage import hashes
 
 CKA = "results/run/metrics/cka.csv"
 TIMM_CONFIG = {
@@ -170,9 +170,9 @@ def test_a_table_that_was_not_brought_up_to_date_is_not_served(here):
 
 
 def test_a_large_file_is_read_once(here, monkeypatch):
-    read, hash_of = [], contents._hash
+    read, hash_of = [], hashes._hash
     monkeypatch.setattr(
-        contents, "_hash", lambda file, size: read.append(file.name) or hash_of(file, size)
+        hashes, "_hash", lambda file, size: read.append(file.name) or hash_of(file, size)
     )
     np.savez("large.npz", x=np.random.default_rng(0).standard_normal((300, 1000)))
     for change, count in ((None, 1), (None, 1), (Path("large.npz").touch, 2), (None, 2)):
@@ -215,7 +215,7 @@ def test_a_changed_default_is_another_recipe(photos):
     for name in ("src", "workflow", "profiles", "envs"):
         shutil.copytree(ROOT / name, checkout / name)
     shutil.copy(ROOT / "Snakefile", checkout)
-    sections = checkout / "src/layerscope/config/sections.py"
+    sections = checkout / "src/layerscope/settings/sections.py"
     sections.write_text(
         sections.read_text().replace("lr: float = Field(1e-3", "lr: float = Field(2e-3")
     )

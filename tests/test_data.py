@@ -13,14 +13,14 @@ from PIL import Image
 from support import GPT2, TINY, digits, image_folder, run_stages, stored, tiny_llama, tiny_vit
 
 import layerscope as ls
-from layerscope.config.sections import Data
 from layerscope.data import images
 from layerscope.data.folders import splits
 from layerscope.data.images import read_image
 from layerscope.data.sources import open_corpus
 from layerscope.data.text_files import read_list
 from layerscope.errors import InputError
-from layerscope.planning.inputs import data_digest
+from layerscope.pipeline.planning.inputs import data_digest
+from layerscope.settings.sections import Data
 
 
 def corpus(**data):
@@ -284,5 +284,5 @@ def test_split_folders_with_longer_names():
 @pytest.mark.parametrize("kind", [np.float32, np.int32])
 def test_images_with_no_fixed_white_are_refused(here, kind):
     Image.fromarray(np.ones((4, 4), kind)).save("scan.tif")
-    with pytest.raises(InputError, match=r"scan\.tif .* 32 bits"):
+    with pytest.raises(InputError, match=r"scan\.tif .* 32-bit"):
         read_image(Path("scan.tif"))

@@ -1,16 +1,22 @@
 """The docs' examples run, their links hold, and released results still open."""
 
+import doctest
+import inspect
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
+import nbformat
 import numpy as np
 import pytest
 import reference
 import reference_page
 import torch
 import yaml
+from nbclient import NotebookClient
 from support import (
     ROOT,
     image_folder,
@@ -24,7 +30,7 @@ from support import (
 )
 
 import layerscope as ls
-from layerscope.config.loading import check
+from layerscope.pipeline.config.loading import check
 
 
 def blocks(page):
@@ -51,6 +57,8 @@ def test_how_to(here, page):
     variables, ran = {}, 0
     for language, text in blocks(page):
         if language == "python":
+            if file := re.match(r"# (\w+\.py)\n", text):
+                Path(file[1]).write_text(text)
             exec(text, variables)
             continue
         config = yaml.safe_load(text)
@@ -87,22 +95,55 @@ def test_a_figure_keeps_its_look_when_the_user_saves_it(here):
     assert "#123456" in Path("mine.svg").read_text()
 
 
-def test_a_new_metric_takes_one_module_and_one_line(here):
-    (_, module), (_, line) = blocks(ROOT / "CONTRIBUTING.md")
+def test_a_new_metric_takes_one_module(here):
+    [(_, module)] = blocks(ROOT / "CONTRIBUTING.md")
     for name in ("src", "workflow", "profiles", "envs"):
         shutil.copytree(ROOT / name, here / name)
     shutil.copy(ROOT / "Snakefile", here)
     Path("src/layerscope/metrics/norm.py").write_text(module)
-    catalog = Path("src/layerscope/config/catalog.py")
-    catalog.write_text(catalog.read_text().replace("_ALL = (\n", "_ALL = (\n" + line))
     np.savez("a.npz", x=[[3, 4], [0, 1]])
-    write_config(here, {"a": {"activations": "a.npz", "metrics": ["norm"]}})
+    write_config(here, {"a": {"activations": "a.npz", "metrics": ["norm"], "norm": {"power": 1}}})
     snakemake(here, "results/a/figures/norm_by_layer.png", root=here)
-    assert values(ls.load("results/a")["norm"], "norm") == [3]
+    assert values(ls.load("results/a")["norm"], "norm") == [4]
+    code = "import layerscope as ls; print(ls.measure([[3, 4], [0, 1]], 'norm').value[0])"
+    printed = subprocess.check_output([sys.executable, "-c", code], env={"PYTHONPATH": "src"})
+    assert float(printed) == 3
 
 
-def test_the_reference_is_the_schemas():
-    assert reference_page.PAGE.read_text() == reference_page.page()
+@pytest.mark.parametrize("path", reference_page.PAGES, ids=lambda path: path.stem)
+def test_generated_pages_are_current(path):
+    assert path.read_text() == reference_page.PAGES[path](), "run `make docs`"
+
+
+@pytest.mark.parametrize("name", ls.__all__)
+def test_each_public_docstring_has_an_example_that_runs(here, name):
+    shutil.copytree(ROOT / "tests/format_1", "results")
+    text = inspect.getdoc(getattr(ls, name))
+    example = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+    arguments = inspect.signature(getattr(ls, name)).parameters
+    assert [
+        each for each in arguments if not re.search(rf"^(\*\*|\w+, )?{each}\b", text, re.M)
+    ] == []
+
+
+@pytest.mark.hub
+def test_the_readmes_example_shows_an_interval(here):
+    [text] = (text for language, text in blocks(ROOT / "README.md") if language == "python")
+    exec(text, variables := {})
+    table = variables["table"]
+    assert ((table["low"] < table["value"]) & (table["value"] < table["high"])).any()
+
+
+@pytest.mark.hub
+def test_the_tutorial_notebook(here):
+    notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", 4)
+    NotebookClient(notebook, timeout=600).execute()
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    figures = [any("image/png" in each.get("data", ()) for each in cell.outputs) for cell in cells]
+    assert figures[0] and sum(figures) >= 3
+    assert len([line for line in cells[0].source.splitlines() if line]) <= 10
 
 
 def test_links_lead_somewhere():
@@ -112,11 +153,11 @@ def test_links_lead_somewhere():
 
 
 def test_results_of_format_1_open_whole(here):
-    from layerscope.config.sections import Model
     from layerscope.models.loading import load_model
     from layerscope.models.weights import weights_hash
-    from layerscope.records import read_record
-    from layerscope.series import Checkpoint
+    from layerscope.settings.sections import Model
+    from layerscope.storage.checkpoints import read_record
+    from layerscope.storage.series import Checkpoint
 
     folder = ROOT / "tests/format_1/vit"
     old, files = ls.load(folder), str(folder / "activations/seed_0/*.h5")

@@ -22,9 +22,9 @@ from support import (
 )
 
 import layerscope as ls
-from layerscope import locking
 from layerscope.errors import InputError
-from layerscope.store import open_snapshot
+from layerscope.storage import locking
+from layerscope.storage.activations import open_activations
 
 
 def test_a_diverging_loss_stops_with_the_next_step(photos):
@@ -66,8 +66,8 @@ def test_a_flipped_bit_in_stored_activations_is_caught_and_mended(photos):
     content = bytearray(path.read_bytes())
     content[content.index(good.tobytes())] ^= 1
     path.write_bytes(content)
-    with pytest.raises(InputError, match="is damaged"), open_snapshot(path) as snapshot:
-        dict(snapshot.view("mean").layers)
+    with pytest.raises(InputError, match="is damaged"), open_activations(path) as snapshot:
+        dict(snapshot.activations.pooled["mean"])
     np.testing.assert_array_equal(
         stored(run_stages(training_run(), measure=False), "epoch_001")["mean"]["block_01"], good
     )
@@ -171,6 +171,6 @@ def test_a_table_that_left_the_config_is_not_taken_for_current(here):
     run_stages(arrays() | {"metrics": ["twonn", "cka"]})
     write_config(here, {"run": arrays() | {"metrics": ["cka"]}})
     snakemake(here, "results/run/activations/seed_0/part_0.json")
-    assert list(ls.load("results/run")) == ["cka", "findings"]
+    assert list(ls.load("results/run")) == ["cka"]  # the findings were drawn from both
     with pytest.raises(KeyError, match="may be out of date"):
         ls.load("results/run")["twonn"]

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from test_intervals import streamed
 
-from layerscope.findings.table import CLAIMS, findings
-from layerscope.measuring import View
 from layerscope.metrics import cka, spectrum, svcca, token_covariance, twonn
-from layerscope.tables import tidy
+from layerscope.metrics.interface.view import View
+from layerscope.reporting.findings.table import CLAIMS, findings
+from layerscope.storage.tables import tidy
 
 EPOCHS, BLOCKS = (0, 1, 2, 4, 6, 8, 10), range(1, 9)
 JUMPS = dict(zip(EPOCHS, (1, 1.1, 4, 4.1, 12, 12.5, 13), strict=True))
@@ -258,7 +258,7 @@ def test_a_bias_that_independent_tokens_share_is_not_coupling(shared, verdict):
     }
     rows = tidy(
         {"seed": 0, "pooling": "tokens"} | row
-        for row in token_covariance.measure_tokens(moments, "features")
+        for row in token_covariance.measure(moments, "features")
     )
     assert rows["value"].iloc[0] > 0.9
     assert verdicts({"token_covariance": rows}).loc["tokens_stay_coupled", "verdict"] == verdict

@@ -192,7 +192,7 @@ def test_the_labels_setting_switches_off_no_check_of_order(here, arrays, message
 def test_ids_that_repeat_cannot_reorder_rows(here):
     for step, order in enumerate((np.arange(60), MIXED)):
         np.savez(f"step_{step}.npz", x=X[order], sample_id=IDS[order // 2])
-    with pytest.raises(InputError, match="stands more than once"):
+    with pytest.raises(InputError, match="appears more than once"):
         run_stages({"activations": "*.npz"})
 
 

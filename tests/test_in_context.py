@@ -11,10 +11,10 @@ from support import GPT2, PYTHIA, ROOT, SMOLLM, draw_all, run_stages, stored, ti
 from test_models import close, hooked
 
 import layerscope as ls
-from layerscope.config.sections import Data
 from layerscope.data.tasks import Task, build_task, controls
 from layerscope.data.tokenising import Reader
-from layerscope.observatories.behaviour import log_probabilities
+from layerscope.metrics.model.behaviour import log_probabilities
+from layerscope.settings.sections import Data
 
 PROMPT = (
     "".join(f"{x}:{label}, " for i, label in enumerate("ABCD", 1) for x in range(i, 111, 10))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import reference
 import torch
+from scipy import stats
 
-from layerscope.measuring import View
 from layerscope.metrics import (
     cka,
     mutual_knn,
@@ -16,7 +16,9 @@ from layerscope.metrics import (
     svcca,
     twonn,
 )
+from layerscope.metrics.interface.view import View
 from layerscope.models.moments import TokenMoments
+from layerscope.numerics.intervals import proportion
 
 TRIALS = 200
 
@@ -142,3 +144,9 @@ def test_coupling_chance_matches_taking_each_position_from_another_image(center)
         assert found[f"{center}/{name}"][2] == pytest.approx(
             reference.coupling(reference.token_covariance(x, center)), abs=0.02
         )
+
+
+@pytest.mark.parametrize("right, count", [(0, 5), (3, 10), (36, 36), (977, 1000)])
+def test_wilsons_interval_is_scipys(right, count):
+    expected = stats.binomtest(right, count).proportion_ci(method="wilson")
+    assert proportion(right / count, count)[1:3] == pytest.approx(expected)

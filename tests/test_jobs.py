@@ -20,7 +20,7 @@ from support import (
 )
 
 import layerscope as ls
-from layerscope.allowance import room_for_layers
+from layerscope.settings.resources import room_for_layers
 
 
 @pytest.mark.hub

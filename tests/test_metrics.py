@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from scipy.stats import ortho_group
 
 import layerscope as ls
-from layerscope.config.catalog import METRICS
-from layerscope.measuring import View
 from layerscope.metrics import spectrum
+from layerscope.metrics.interface.catalog import METRICS
+from layerscope.metrics.interface.view import View
 from layerscope.numerics import neighbours
 
 seeds = st.integers(0, 2**32 - 1)
@@ -120,7 +120,7 @@ def test_a_memory_limit_is_kept_and_changes_no_value(name):
     layers["c"] = np.ones((300, 30))
     shapes = {layer: x.shape for layer, x in layers.items()}
     measure = import_module(METRICS[name].module).measure
-    settings = METRICS[name].settings().model_dump(exclude={"checkpoints"})
+    settings = METRICS[name].settings().arguments
     tables, peaks = [], []
     for memory in (0, 1e9, 0):  # the first call imports and caches
         tracemalloc.start()

@@ -20,8 +20,6 @@ from sklearn.preprocessing import scale
 from support import values
 
 import layerscope as ls
-from layerscope.config.catalog import METRICS
-from layerscope.measuring import View
 from layerscope.metrics import (
     dimension_scale,
     gride,
@@ -37,6 +35,8 @@ from layerscope.metrics import (
     separability,
     stability,
 )
+from layerscope.metrics.interface.catalog import METRICS
+from layerscope.metrics.interface.view import View
 from layerscope.numerics.halfplanes import with_intercept
 
 rng = np.random.default_rng(0)
@@ -124,13 +124,17 @@ def test_gride():
 
 @pytest.mark.parametrize(
     "name",
-    [n for n, m in METRICS.items() if m.reads == "activations" and set(m.needs) <= {"samples"}],
+    [
+        n
+        for n, m in METRICS.items()
+        if m.kind in ("layers", "pairs") and set(m.needs) <= {"samples"}
+    ],
 )
 def test_the_same_code_runs_on_torch_tensors(name, monkeypatch):
     """As it must on a GPU, where NumPy cannot take a tensor for an array."""
     monkeypatch.setattr(torch.Tensor, "__array__", lambda *_, **__: pytest.fail("left the device"))
     measure = import_module(METRICS[name].module).measure
-    settings = METRICS[name].settings().model_dump(exclude={"checkpoints"})
+    settings = METRICS[name].settings().arguments
     layers = {"x": X[:60].astype(np.float32), "wide": np.tile(Y[:60], 10).astype(np.float32)}
     tensors = {layer: torch.tensor(x) for layer, x in layers.items()}
     tables = (
@@ -170,9 +174,7 @@ def test_a_layer_settles_when_it_stops_moving():
         epoch: X + size * noise[i]
         for i, (epoch, size) in enumerate({0: 30, 1: 0.1, 5: 10, 7: 0.1, 9: 0}.items())
     }
-    table = pd.DataFrame(
-        stability.measure_series({epoch: View({"x": x}) for epoch, x in series.items()})
-    )
+    table = pd.DataFrame(stability.measure({epoch: View({"x": x}) for epoch, x in series.items()}))
     assert values(table, "settles_at") == [7]
     assert values(table, "stability", checkpoint=1, checkpoint_b=5) == pytest.approx(
         reference.cka(series[1], series[5]), abs=1e-6

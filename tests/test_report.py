@@ -61,7 +61,7 @@ def test_snakemakes_own_report_has_captions(folder):
         page = archive.read(
             next(name for name in archive.namelist() if name.endswith("report.html"))
         ).decode()
-    assert "Grey is undefined" in page
+    assert "Grey cells are undefined" in page
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from layerscope import series
 from layerscope.errors import InputError
+from layerscope.storage import series
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 import pytest
 from support import jobs, snakemake, training_run, write_config
 
-from layerscope.allowance import room_for_layers
+from layerscope.settings.resources import room_for_layers
 
 
 @pytest.mark.parametrize("device, gpus", [("auto", (2, 1, 0)), ("cpu", (0, 0, 0))])

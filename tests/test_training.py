@@ -19,15 +19,15 @@ from support import (
 from torchvision.transforms import RandomResizedCrop
 
 import layerscope as ls
-from layerscope.config.loading import check
-from layerscope.config.sections import Train
 from layerscope.data.samples import load_samples
 from layerscope.errors import InputError
+from layerscope.pipeline.config.loading import check
+from layerscope.settings.sections import Train
 from layerscope.training.feed import Feed, random_crops
 from layerscope.training.loop import learning_rate
 
 
-def test_seeds_share_a_probe_set_and_learn(here):
+def test_seeds_share_a_sample_set_and_learn(here):
     image_folder("photos", 100)
     plan = run_stages(
         training_run(epochs=12, seeds=[0, 1], lr=0.002)

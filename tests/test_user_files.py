@@ -10,11 +10,11 @@ import transformers
 from hooks import close, hooked
 from support import ROOT, TEXT_LABELS, TEXTS, run_stages, small_llama, stored
 
-from layerscope.config.loading import load_study
-from layerscope.config.sections import Data
 from layerscope.data.concepts import build_concepts
 from layerscope.data.sources import open_corpus
 from layerscope.errors import InputError
+from layerscope.pipeline.config.loading import load_study
+from layerscope.settings.sections import Data
 
 CITIES = ["New York, NY", "Paris", '"Oslo"', "9.10"]
 QUOTED = '"New York, NY"\nParis\n"""Oslo"""\n9.10\n'

@@ -94,7 +94,7 @@ def test_a_metrics_code_or_settings_rerun_that_metric_alone(study):
 
 
 def test_plotting_code_reruns_figures_alone(study):
-    with study.edited("figures/canvas.py", "alpha: float = 0.2", "alpha: float = 0.3"):
+    with study.edited("reporting/figures/canvas.py", "alpha: float = 0.2", "alpha: float = 0.3"):
         assert jobs(study.planned()) == {"figure": 2}
 
 
@@ -104,7 +104,7 @@ def test_a_deleted_figure_is_rebuilt_alone(study):
     assert (study.folder / TARGETS[0]).read_bytes().startswith(b"%PDF")
 
 
-def test_a_new_probe_set_does_not_retrain(study):
+def test_a_new_sample_set_does_not_retrain(study):
     assert jobs(study.planned(samples=8)) == {"prepare": 1, "extract": 1, "measure": 2, **PRESENTED}
 
 
@@ -202,7 +202,7 @@ def test_a_killed_training_resumes_to_the_same_weights(here):
         assert first.poll() is None
         time.sleep(0.01)
     os.killpg(first.pid, signal.SIGSTOP)
-    assert "another run is at work in this folder" in snakemake(here, target, ok=False)
+    assert "another run is in progress in this folder" in snakemake(here, target, ok=False)
     os.killpg(first.pid, signal.SIGKILL)
     first.wait()
     kept = {

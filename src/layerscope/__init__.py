@@ -1,27 +1,21 @@
-"""The geometry of a transformer's representations, across depth and training."""
+"""See how a transformer's representations change across depth and training, and whether it is real.
+
+    layers = layerscope.capture(model, batches)    # {layer name: N x D}
+    table = layerscope.measure(layers, "cka")      # values with 95% intervals and chance levels
+    layerscope.plot(table)
+
+`list_metrics` shows what can be measured, and `measure` also takes a function of your own.
+`Recorder` stores activations during training, and `load` reads the results of the workflow.
+The remaining functions return bare values, without intervals.
+"""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Recorder",
-    "capture",
-    "cka",
-    "cka_matrix",
-    "load",
-    "participation_ratio",
-    "separability",
-    "svcca",
-    "svcca_matrix",
-    "token_coupling",
-    "token_covariance",
-    "twonn",
-]
-
 if TYPE_CHECKING:
-    from layerscope.api import (
+    from layerscope.api.functions import (
         cka,
         cka_matrix,
         participation_ratio,
@@ -32,13 +26,44 @@ if TYPE_CHECKING:
         token_covariance,
         twonn,
     )
-    from layerscope.recording import Recorder, capture
-    from layerscope.results import load
+    from layerscope.api.measuring import list_metrics, measure
+    from layerscope.api.plotting import plot
+    from layerscope.api.recording import Recorder, capture
+    from layerscope.api.results import load
+
+__all__ = [
+    "Recorder",
+    "capture",
+    "cka",
+    "cka_matrix",
+    "list_metrics",
+    "load",
+    "measure",
+    "participation_ratio",
+    "plot",
+    "separability",
+    "svcca",
+    "svcca_matrix",
+    "token_coupling",
+    "token_covariance",
+    "twonn",
+]
+_MODULES = {
+    "Recorder": "recording",
+    "capture": "recording",
+    "list_metrics": "measuring",
+    "load": "results",
+    "measure": "measuring",
+    "plot": "plotting",
+}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # Lazy, because Snakemake's launcher imports this package without NumPy or torch installed.
     if name not in __all__:
         raise AttributeError(f"module 'layerscope' has no attribute {name!r}")
-    home = {"Recorder": "recording", "capture": "recording", "load": "results"}.get(name, "api")
-    return getattr(import_module(f"layerscope.{home}"), name)
+    return getattr(import_module(f"layerscope.api.{_MODULES.get(name, 'functions')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__doc__", "__version__"]

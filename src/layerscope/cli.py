@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 from layerscope import __version__
-from layerscope.config.loading import load_study, read_yaml
 from layerscope.errors import InputError
-from layerscope.files import atomic, digest, read_text
+from layerscope.pipeline.config.loading import load_study, read_yaml
+from layerscope.storage.files import atomic, digest, read_text
 
 DEFAULT_NAME = "layerscope.yaml"
 

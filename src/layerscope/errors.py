@@ -1,15 +1,15 @@
-"""The two ways in which a computation declines: bad input, and a value that does not exist."""
+"""The two ways in which a computation can fail: bad input, and a value that does not exist."""
 
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 
 CONSTANT = "the layer is the same for every sample"
-OUTSIZED = "outsized, and left out"
+OUTLIER = "left out as an outlier"
 """Reasons for an undefined value that any run may have."""
 
 
 class InputError(ValueError):
-    """Something the user can mend. The message names the cause and needs no traceback."""
+    """Something that the user can fix. The message names the cause and needs no traceback."""
 
 
 class Undefined(Exception):

@@ -12,7 +12,7 @@ PairedBy = Literal["input", "name", "row"]
 
 
 def input_hash(*parts: Any) -> int:
-    """Of texts and of anything that offers its bytes, such as a contiguous array."""
+    """A hash of texts, and of anything that offers its bytes, such as a contiguous array."""
     hashed = hashlib.sha256()
     for part in parts:
         hashed.update(part.encode(errors="replace") if isinstance(part, str) else part)
@@ -27,13 +27,13 @@ class Identity:
     ids: Sequence[str] | None = None
     """File names, indices into a dataset, or the user's own ids."""
     hashes: Sequence[int] | None = None
-    """Of the inputs themselves."""
+    """A hash of each input."""
     labels: Sequence[str] | None = None
     """The labels that came with the rows. They can show that an order is wrong."""
     source_rows: Sequence[int] | None = None
-    """For a probe set: each sample's line in its file, or its place among the sorted files."""
+    """For drawn samples: each sample's line in its file, or its place among the sorted files."""
     source_size: int | None = None
-    """How many samples the probe set was drawn from."""
+    """How many samples the data has in all."""
 
     @property
     def names(self) -> list[str]:
@@ -146,7 +146,7 @@ def _first_difference(first: Identity, second: Identity) -> str:
         return "only one side has ids"
     if extra := set(first.ids) ^ set(second.ids):
         return f"only one side has {min(extra)!r}"
-    return f"the id {Counter(first.ids).most_common(1)[0][0]!r} stands more than once"
+    return f"the id {Counter(first.ids).most_common(1)[0][0]!r} appears more than once"
 
 
 def _misplaces_an_input(first: Sequence[int] | None, second: Sequence[int] | None) -> bool:

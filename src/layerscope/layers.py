@@ -1,8 +1,8 @@
-"""What layer names mean."""
+"""What layer names mean, and layers that are read only when they are needed."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from layerscope.errors import unknown
 
@@ -40,3 +40,21 @@ def select(wanted: Iterable[str], available: Iterable[str]) -> list[str]:
             raise unknown("layer", name, valid)
         chosen.append(name)
     return list(dict.fromkeys(chosen))
+
+
+class LazyLayers(Mapping[str, Any]):
+    """A mapping that fetches a value each time it is asked for, and keeps none."""
+
+    def __init__(self, names: Sequence[str], fetch: Callable[[str], Any]) -> None:
+        self._names, self._fetch = names, fetch
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._fetch(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

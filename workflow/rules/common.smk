@@ -1,6 +1,6 @@
 # The grammar of output paths, and what all rules share.
 #
-#   results/<run>/run.json                                   the checked run and its probe set
+#   results/<run>/run.json                                   the checked run and its layers
 #   results/<run>/checkpoints/<key>/seed_<seed>.json         lists a seed's checkpoints
 #   results/<run>/activations/seed_<seed>/part_<part>.json   lists one job's HDF5 files
 #   results/<run>/metrics/<metric>.csv
@@ -10,13 +10,13 @@
 # Snakemake deletes a job's declared outputs before it starts. So checkpoints and HDF5 files are
 # not declared: a manifest that lists them is.
 #
-# Receipts decide which jobs are out of date (see `layerscope.receipts`). No input is `ancient`,
+# Receipts decide which jobs are out of date (see `layerscope.storage.receipts`). No input is `ancient`,
 # because Snakemake would then not pass that on to the jobs that follow.
 
 import re
 
-from layerscope.config.catalog import COMPARISONS, FIGURES, METRICS
-from layerscope.planning.sizing import Machine, local_gpus
+from layerscope.metrics.interface.catalog import COMPARISONS, METRICS
+from layerscope.pipeline.planning.sizing import Machine, local_gpus
 
 ENVIRONMENT = str(ROOT / "envs/layerscope.yaml")
 
@@ -32,8 +32,10 @@ def one_of(names):
     return "|".join(map(re.escape, names)) or "(?!)"
 
 
-def metrics_that_read(source):
-    return one_of(name for name, metric in METRICS.items() if metric.reads == source)
+def metrics_of_kind(*kinds):
+    """A user's own metrics count as metrics of layers."""
+    declared = METRICS | {each.name: each for each, _ in plan.study.known_figures.values()}
+    return one_of(name for name, metric in declared.items() if metric.kind in kinds)
 
 
 def for_run(get):

@@ -6,7 +6,7 @@ rule measure:
     log:
         "results/logs/{run}/measure_{metric}.log",
     wildcard_constraints:
-        metric=metrics_that_read("activations"),
+        metric=metrics_of_kind("layers", "pairs", "series", "tokens"),
     conda:
         ENVIRONMENT
     threads: threads_for("measure")
@@ -27,7 +27,7 @@ rule observe:
     log:
         "results/logs/{run}/observe_{metric}.log",
     wildcard_constraints:
-        metric=metrics_that_read("model"),
+        metric=metrics_of_kind("model"),
     conda:
         ENVIRONMENT
     threads: threads_for("model")
@@ -47,7 +47,7 @@ rule compare:
     log:
         "results/logs/compare/{pair}_{metric}.log",
     wildcard_constraints:
-        metric=metrics_that_read("activations"),
+        metric=metrics_of_kind("pairs"),
     conda:
         ENVIRONMENT
     threads: lambda w: MACHINE.threads_for(plan.pairs[w.pair][0], "measure")

@@ -11,15 +11,15 @@ rule figure:
     log:
         "results/logs/{run}/figure_{figure}.{format}.log",
     wildcard_constraints:
-        figure=one_of(FIGURES),
+        figure=one_of(plan.study.known_figures),
     localrule: True
     conda:
         ENVIRONMENT
     params:
         job=planned_job,
-        caption=lambda w: FIGURES[w.figure][1].caption,
+        caption=lambda w: plan[w.run].run.figures[w.figure][1].caption,
     script:
-        "../scripts/draw.py"
+        "../scripts/job.py"
 
 
 use rule figure as comparison_figure with:
@@ -43,7 +43,7 @@ use rule figure as comparison_figure with:
 
 rule findings:
     input:
-        inputs_of(lambda w: plan[w.run].judge_job()),
+        inputs_of(lambda w: plan[w.run].findings_job()),
     output:
         report(
             "results/{run}/findings.csv",

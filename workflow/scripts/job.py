@@ -1,3 +1,3 @@
-from layerscope.jobs import run
+from layerscope.pipeline.jobs import run
 
 run(snakemake.params.job, snakemake.log[0], snakemake.resources.get("mem_mb"))

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from layerscope.config.sections import Data
 from layerscope.data.text_files import read_list
 from layerscope.errors import InputError
+from layerscope.settings.sections import Data
 
 MAX_CONCEPTS = 200
 COLUMNS = "concept", "concepts", "word", "words", "text"
@@ -15,7 +15,7 @@ class Concepts:
     words: list[str]
     cyclic: bool
     frames: list[str]
-    """A causal model sees only what precedes the word, so frames differ there."""
+    """The sentences differ before the word, since a causal model sees only what precedes it."""
 
 
 BUILT_IN = {
@@ -91,5 +91,5 @@ def build_concepts(data: Data) -> Concepts:
             f"{len(words)}."
         )
     if twice := [word for word in words if words.count(word) > 1]:
-        raise InputError(f"data.concepts: {twice[0]!r} stands twice in the list.")
+        raise InputError(f"data.concepts: {twice[0]!r} appears twice in the list.")
     return Concepts(words, data.cyclic, data.frames or NEUTRAL_FRAMES)

@@ -29,7 +29,7 @@ class Corpus:
     train: list[Item]
     validation: list[Item]
     drawn: bool = False
-    """Whether the split is ours and not the data's."""
+    """Whether we drew the split, because the data came without one."""
 
     @property
     def classes(self) -> list[str]:
@@ -47,7 +47,7 @@ class Corpus:
         return replace(self, train=train, validation=validation)
 
     def with_split(self) -> "Corpus":
-        """If there is no validation split, draw a fifth of each class for one."""
+        """If there is no validation split, hold out a random 20% of each class."""
         if self.validation:
             return self
         by_class = defaultdict(list)
@@ -60,23 +60,23 @@ class Corpus:
         )
 
     def draw(self, samples: int, seed: int, for_training: bool) -> tuple[list[Item], list[Item]]:
-        """The probe set, and the samples outside it.
+        """The samples to measure, and the rest.
 
-        The probe set comes from the validation split. Where that split is ours and nothing is
-        trained on the rest, it goes on into the rest.
+        They come from the validation split. If we drew that split ourselves and the run does not
+        train, they can come from all of the data.
         """
         ordered = shuffled(self.validation, seed) + shuffled(self.train, seed)
-        open_to_probe = len(ordered) if self.drawn and not for_training else len(self.validation)
-        count = min(samples, open_to_probe)
+        available = len(ordered) if self.drawn and not for_training else len(self.validation)
+        count = min(samples, available)
         if count < 2:
             raise InputError(
-                f"the data leaves {count} samples for the probe set. It needs two or more."
+                f"the data has only {count} sample(s) to measure. At least two are needed."
             )
         return ordered[:count], ordered[count:]
 
 
 def shuffled(items: list[Item], seed: object) -> list[Item]:
-    """An order by hash, so that adding an item moves no other."""
+    """A random order by hash, so that adding an item does not reorder the others."""
 
     def rank(item: Item) -> bytes:
         key = item.id if item.draw_key is None else item.draw_key

@@ -36,15 +36,15 @@ def read_image(path: Path) -> Image.Image:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             return as_shown(image)
     except (OSError, ValueError, SyntaxError) as error:
-        raise InputError(
-            f"{path} cannot be read as an image: {error}. Replace or remove it."
-        ) from None
+        raise InputError(f"{path} cannot be read as an image: {str(error).rstrip('.')}.") from None
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """Upright, eight bits deep, RGB, and over white where it is transparent."""
+    """Rotated upright, as 8-bit RGB, with white behind its transparent parts."""
     if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
-        raise InputError("it has 32 bits a pixel, which says nothing of where white lies")
+        raise InputError(
+            "it has 32-bit pixels, so its value range is unknown. Convert it to 8 or 16 bits"
+        )
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits to white
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))

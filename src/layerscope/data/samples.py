@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from layerscope.allowance import threads
-from layerscope.files import atomic, read_json, write_json
 from layerscope.identity import Identity
+from layerscope.settings.resources import threads
+from layerscope.storage.files import atomic, read_json, write_json
 
 PER_SAMPLE = "ids", "tokens", "hashes", "source_rows"
 
@@ -21,7 +21,7 @@ class Samples:
     ids: list[str]
     labels: list[str] | None
     pixels: np.ndarray | None = None
-    """N x C x H x W bytes, mapped from disk."""
+    """N x C x H x W bytes, mapped from disk. Without a `mean` in `facts`, the model's own input."""
     tokens: list[list[int]] = field(default_factory=list)
     """Token sequences: one per sample, unless there are `marks`."""
     marks: list[list[int]] = field(default_factory=list)

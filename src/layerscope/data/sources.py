@@ -4,12 +4,12 @@ from copy import copy
 from functools import partial
 from pathlib import Path
 
-from layerscope.config.sections import Data
 from layerscope.data.chat import Input, as_input, opening
 from layerscope.data.corpus import Corpus, Item
 from layerscope.data.images import folder_corpus
 from layerscope.data.stock import builtin_corpus, dataset_corpus
 from layerscope.data.text_files import is_table, read_lines, read_list, read_table, require_table
+from layerscope.settings.sections import Data
 
 CLASS_COLUMNS = "class", "classes", "class_name", "label", "name"
 

@@ -1,4 +1,4 @@
-"""Image sets that need no folder from the user, and Hugging Face datasets."""
+"""Standard image datasets, and Hugging Face datasets."""
 
 import gzip
 from collections.abc import Iterable
@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from layerscope.config.sections import Data
 from layerscope.data.chat import as_input
 from layerscope.data.corpus import Corpus, Item
 from layerscope.data.images import as_shown
 from layerscope.errors import InputError, unknown
-from layerscope.files import atomic
+from layerscope.settings.sections import Data
+from layerscope.storage.files import atomic
 
 TORCHVISION = {"fashion_mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")

@@ -7,9 +7,9 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from layerscope.config.sections import Data
 from layerscope.data.text_files import require_table
 from layerscope.errors import InputError
+from layerscope.settings.sections import Data
 
 Example = tuple[str, str]
 """An input and its label."""
@@ -47,7 +47,7 @@ class Condition:
     shown: list[Example]
     """What the prompt lists."""
     measured: list[Example]
-    """The last examples of the prompt, with the labels that metrics judge them by."""
+    """The last examples of the prompt, with the labels that metrics use."""
 
 
 def build_task(data: Data) -> Task:

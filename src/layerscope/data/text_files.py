@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from layerscope.errors import InputError, unknown
-from layerscope.files import read_text
+from layerscope.storage.files import read_text
 
 Record = tuple[int, dict[str, Any]]
 """A line number, and the cells there by their column's lower-case name."""

@@ -7,11 +7,12 @@ from typing import Any
 from jinja2 import TemplateError
 
 from layerscope.data.chat import Input, Messages, opening
-from layerscope.data.concepts import Concepts
+from layerscope.data.concepts import Concepts, build_concepts
 from layerscope.data.samples import Samples
-from layerscope.data.tasks import Condition, Span, Task, controls
+from layerscope.data.tasks import Condition, Span, Task, build_task, controls
 from layerscope.errors import InputError
 from layerscope.identity import input_hash
+from layerscope.settings.sections import Data
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ class Reader:
         if -1 in positions:
             raise InputError(f"the tokenizer drops {text[slice(*spans[positions.index(-1)])]!r}.")
         return encoded["input_ids"], positions
+
+    def prompts(self, data: Data) -> Samples:
+        """The samples of a task or of concepts."""
+        return self.task(build_task(data)) if data.task else self.concepts(build_concepts(data))
 
     def task(self, task: Task) -> Samples:
         def read(condition: Condition) -> Samples:

@@ -1,8 +1,4 @@
-"""Metrics of stored activations, one module each. A module defines one or more of
+"""The metrics, one module each. Those under `model/` run the model, and the rest read activations.
 
-    measure(view, **settings)            rows for one pooling of one checkpoint
-    measure_tokens(moments, **settings)  rows from one checkpoint's token moments
-    measure_series(views, **settings)    rows for one pooling of all checkpoints
-
-Each yields `Row`s. A metric takes arrays and knows no paths.
+A module declares its metric as `METRIC` and computes it in `measure`. See `interface.declaration`.
 """

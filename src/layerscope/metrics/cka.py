@@ -1,18 +1,24 @@
-"""Linear centred kernel alignment (Kornblith et al., 2019).
+"""Do two layers arrange the samples in the same way? Linear CKA is 1 if one layer is a rotated or
+rescaled copy of the other, and near its chance level if they are unrelated. Chance is well above 0
+when there are few samples or many features, so read each value against it.
 
-For layers X and Y (N x D) with centred columns, and their Gram matrices K and L,
+This is centred kernel alignment (Kornblith et al., 2019). For layers X and Y with centred columns,
+and their Gram matrices K and L,
 
     cka = tr(K L) / sqrt(tr(K K) tr(L L)).
 
-`cka_debiased` puts the unbiased estimator of HSIC in place of each trace, and is not clamped.
-Chance is the exact mean of `cka` over all orders of one layer's rows.
+The statistic `cka_debiased` replaces each trace with the unbiased estimator of HSIC. Its chance
+level is 0, and it can be negative. The chance level of `cka` is its exact mean over all orders of
+one layer's rows, and its interval comes from each sample's influence.
 """
 
 from functools import partial
 
 import numpy as np
 
-from layerscope.measuring import View
+from layerscope.metrics.interface.declaration import Metric, pair_figures
+from layerscope.metrics.interface.pairs import PairTable, per_pair
+from layerscope.metrics.interface.view import View
 from layerscope.numerics import kernels
 from layerscope.numerics.arrays import (
     Array,
@@ -23,8 +29,9 @@ from layerscope.numerics.arrays import (
     require_samples,
     row_dots,
 )
-from layerscope.numerics.intervals import Estimate
-from layerscope.pairs import Pairs, PairTable, per_pair
+from layerscope.numerics.intervals import Estimate, Pairs
+
+METRIC = Metric(__name__, "pairs", pair_figures("cka", "CKA"))
 
 INTERVAL_ROWS = 1024
 

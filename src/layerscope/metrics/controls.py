@@ -1,10 +1,20 @@
-"""A task's three measures, repeated on each of its control prompts (see `data.tasks.controls`)."""
+"""Does the structure that a task shows really come from its context? This repeats
+`participation_ratio`, `separability` and `probe` on three altered prompts, which the column
+`control` names. A result that survives a control does not depend on what that control removed.
+
+    shuffled_order    the examples come in random order, so position says nothing about the label
+    shuffled_labels   the prompt shows shuffled labels, and the metrics use the true ones
+    arbitrary_labels  inputs get random labels and are listed twice, and the second time is measured
+"""
 
 from collections.abc import Iterator
 from itertools import chain
 
-from layerscope.measuring import Row, View
 from layerscope.metrics import participation_ratio, probe, separability
+from layerscope.metrics.interface.declaration import Metric, ProbeSettings
+from layerscope.metrics.interface.view import Row, View
+
+METRIC = Metric(__name__, "layers", (), ProbeSettings, needs=("task",))
 
 
 def measure(view: View, permutations: int, penalty: float) -> Iterator[Row]:

@@ -1,18 +1,41 @@
-"""TwoNN under decimation (Facco et al., 2017).
+"""Can a layer's intrinsic dimension be trusted? This repeats TwoNN on fewer and fewer samples,
+which looks at larger and larger scales. Trust the dimension where the curve is flat.
 
-The samples are dealt into 1, 2, 4, ... disjoint parts, and the estimate is averaged over the
-parts. Fewer samples look at a larger scale. A true dimension shows as a plateau.
+The samples are split into 1, 2, 4, ... disjoint parts, and the estimate is averaged over the parts
+(Facco et al., 2017). The column `samples` gives the size of a part. Chance levels and intervals are
+those of `twonn`.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from layerscope.measuring import Row, View, attempt, per_layer, row
 from layerscope.metrics import twonn
+from layerscope.metrics.interface.declaration import AtLastCheckpoint, Figure, Metric, TwoNNSettings
+from layerscope.metrics.interface.view import Row, View, attempt, per_layer, row
 from layerscope.numerics.arrays import Array, beside, standardized
 from layerscope.numerics.intervals import Estimate
 from layerscope.numerics.neighbours import distinct_rows
+
+
+class Settings(AtLastCheckpoint, TwoNNSettings):
+    pass
+
+
+METRIC = Metric(
+    __name__,
+    "layers",
+    (
+        Figure(
+            "dimension_scale",
+            "curves.scale",
+            "TwoNN on smaller and smaller subsets. Trust a dimension where its curve is flat.",
+            shows=("dimension_scale",),
+        ),
+    ),
+    Settings,
+    needs=("samples",),
+)
 
 SMALLEST = 25
 MOST_PARTS = 16

@@ -1,17 +1,34 @@
-"""Gride, the generalised ratios estimator of dimension (Denti et al., 2022).
+"""What is a layer's intrinsic dimension at a scale that you choose? Read it as you would `twonn`. A
+higher `order` looks at a larger scale, and so is less affected by noise.
 
-With mu = r_2n / r_n at each distinct row, d maximises the likelihood of the density
-d (mu^d - 1)^(n - 1) / (mu^((2n - 1) d + 1) B(n, n)). A larger n looks at a larger scale.
+This is the generalised ratios estimator of Denti et al. (2022). At each distinct row, mu is the
+ratio of the distances to neighbours 2n and n. The dimension d maximises the likelihood of the
+density
+
+    d (mu^d - 1)^(n - 1) / (mu^((2n - 1) d + 1) B(n, n)).
+
+Chance is the estimate after each feature is shuffled across samples, which keeps the values and
+removes the structure. The interval allows for the dependence between neighbours.
 """
 
 import math
 from collections.abc import Iterator
 
 import numpy as np
+from pydantic import Field
 from scipy.optimize import brentq
 
-from layerscope.measuring import Row, View, per_layer, row
+from layerscope.metrics.interface.declaration import Metric, MetricSettings, layer_figures
+from layerscope.metrics.interface.view import Row, View, per_layer, row
 from layerscope.numerics.dimension import dimension, linked_error
+
+
+class Settings(MetricSettings):
+    order: int = Field(4, ge=1, le=100)
+    """The n in the ratio of the distances to neighbours 2n and n."""
+
+
+METRIC = Metric(__name__, "layers", layer_figures("gride", gride="Gride dimension"), Settings)
 
 
 def measure(view: View, order: int) -> Iterator[Row]:

@@ -1,15 +1,25 @@
-"""Maximum-likelihood dimension (Levina and Bickel, 2004).
+"""What is a layer's intrinsic dimension, judged from more neighbours than TwoNN uses? Read it as
+you would `twonn`. It varies less from sample to sample, and looks at a larger scale.
 
-At each distinct row, 1 / d is the mean of log(r_k / r_j) over its j < k nearest neighbours. The
-inverses are averaged over rows, as MacKay and Ghahramani advise and scikit-dimension does.
+This is the maximum-likelihood estimate of Levina and Bickel (2004). At each distinct row, 1 / d is
+the mean of `log(r_k / r_j)` over its nearest neighbours j < k. The inverses are averaged over rows,
+as MacKay and Ghahramani advise and scikit-dimension does.
+
+Chance is the estimate after each feature is shuffled across samples, which keeps the values and
+removes the structure. The interval allows for the dependence between neighbours.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from layerscope.measuring import Row, View, per_layer, row
+from layerscope.metrics.interface.declaration import Metric, NeighbourSettings, layer_figures
+from layerscope.metrics.interface.view import Row, View, per_layer, row
 from layerscope.numerics.dimension import dimension, linked_error
+
+METRIC = Metric(
+    __name__, "layers", layer_figures("mle", mle="Maximum-likelihood dimension"), NeighbourSettings
+)
 
 
 def measure(view: View, neighbours: int) -> Iterator[Row]:

@@ -1,18 +1,23 @@
-"""Mutual k-nearest neighbours (Huh et al., 2024), with Euclidean distances.
+"""Does a sample have the same nearest neighbours in two layers? The value is the share of its k
+neighbours that both layers agree on, averaged over samples. Chance is k / (N - 1).
 
-The share of a sample's k nearest neighbours in one layer that are also among its k nearest in
-the other, averaged over samples. Chance is k / (N - 1).
+The measure is from Huh et al. (2024). They use cosine distance, and we use Euclidean distance.
+Distances that differ by less than float32's rounding count as ties. The interval allows for the
+dependence between neighbours.
 """
 
 from itertools import combinations
 
 import numpy as np
 
-from layerscope.measuring import View
+from layerscope.metrics.interface.declaration import Metric, NeighbourSettings, pair_figures
+from layerscope.metrics.interface.pairs import PairTable, per_pair
+from layerscope.metrics.interface.view import View
 from layerscope.numerics.dimension import linked_error
-from layerscope.numerics.intervals import Z95
+from layerscope.numerics.intervals import Z95, Pairs
 from layerscope.numerics.neighbours import nearest
-from layerscope.pairs import Pairs, PairTable, per_pair
+
+METRIC = Metric(__name__, "pairs", pair_figures("mutual_knn", "Mutual k-NN"), NeighbourSettings)
 
 
 def measure(view: View, neighbours: int) -> PairTable:

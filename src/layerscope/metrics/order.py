@@ -1,9 +1,13 @@
-"""Whether a layer keeps concepts in their order.
+"""Does a layer arrange concepts in their natural order, such as weekdays around a circle? `order`
+is high if it does, and `p_value` is the share of all possible orders that score at least as well.
 
 For a cycle, `order` is 1 minus the length of the closed tour in the given order, over the mean
-length of all tours, in the layer's full space. For a scale it is the absolute Spearman
-correlation between the given order and the first principal component. `p_value` is the share of
-orders that score as well: of all of them where that is feasible, and else of a seeded sample.
+length of all tours, in the layer's full space. For a scale it is the absolute Spearman correlation
+between the given order and the first principal component. `rank` is the given order's place among
+all orders, and `position` gives each concept's coordinates on the first two components.
+
+The p-value is exact up to 20,160 orders, and beyond that comes from a random sample of them. The
+score has no interval, because the concepts are not a random sample.
 """
 
 import math
@@ -12,17 +16,34 @@ from functools import cache
 from itertools import permutations
 
 import numpy as np
+from scipy.stats import rankdata
 
-from layerscope.measuring import Row, View, per_layer, row
-from layerscope.numerics.arrays import Array, centred, host
+from layerscope.metrics.interface.declaration import Figure, Metric, by_layer
+from layerscope.metrics.interface.view import Row, View, per_layer, row
+from layerscope.numerics.arrays import Array, centred, host, require_samples
 from layerscope.numerics.intervals import Estimate, proportion
 from layerscope.numerics.principal import plane
+
+METRIC = Metric(
+    __name__,
+    "layers",
+    (
+        by_layer("concept_order", order="Order score", p_value="Permutation p-value"),
+        Figure(
+            "concept_map",
+            "scatter.concept_map",
+            "The concepts on the first two principal components, joined in their order.",
+        ),
+    ),
+    needs=("concepts",),
+)
 
 MOST_ORDERS = 20_160
 
 
 def measure(view: View) -> Iterator[Row]:
     def rows(x: Array) -> Iterator[Row]:
+        require_samples(len(x), 4, "a test of order")
         y, (candidates, exact) = host(centred(x)), orders(len(x), view.cyclic)
         points, test = plane(y), "tour" if view.cyclic else "rank correlation"
         scores = tours(y, candidates) if view.cyclic else correlations(points[:, 0], candidates)
@@ -64,6 +85,6 @@ def tours(x: np.ndarray, candidates: np.ndarray) -> np.ndarray:
 
 
 def correlations(axis: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-    ranks = np.sign(axis[:, None] - axis).sum(axis=1)  # centred, and equal for ties
+    ranks = rankdata(axis) - (len(axis) + 1) / 2
     places = np.arange(len(axis)) - (len(axis) - 1) / 2
     return np.abs(ranks[candidates] @ places) / (np.linalg.norm(ranks) * np.linalg.norm(places))

@@ -1,46 +1,72 @@
-"""Effective dimension: (sum s^2)^2 / sum s^4 over a layer's singular values s.
+"""How many directions does a layer effectively use? The participation ratio is 1 if the samples lie
+on a line, and k if they spread evenly over k directions. One outlier or a large mean can pull it
+down to 1, so there are three variants:
 
-For G = X^T X that is tr(G)^2 / |G|^2, which takes no decomposition. Labels play no part in it,
-so chance shuffles each feature on its own: that keeps tr(G), and |G|^2 has an exact mean.
+    participation_ratio          centred, without outliers
+    participation_ratio_trimmed  uncentred, without outliers
+    participation_ratio_raw      uncentred, with all samples
+
+An outlier is a sample more than ten times as long as the median one. The ratio is `(sum s^2)^2 /
+sum s^4` over the singular values s. Chance shuffles each feature across samples, and is computed in
+closed form. The interval comes from each sample's influence.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from layerscope.measuring import Row, View, per_layer, row
+from layerscope.metrics.interface.declaration import Metric, of_statistic
+from layerscope.metrics.interface.view import Row, View, per_layer, row
 from layerscope.numerics.arrays import Array, host, namespace, row_dots, single
-from layerscope.numerics.forms import SUFFIXES, Form, in_forms
 from layerscope.numerics.intervals import Z95, Estimate
 from layerscope.numerics.principal import is_wide, small_side
+from layerscope.numerics.variants import SUFFIXES, Variant, in_variants
+
+METRIC = Metric(
+    __name__,
+    "layers",
+    (
+        of_statistic(
+            "effective_dimension",
+            "in_context.variants",
+            "Participation ratio by layer: uncentred, uncentred without outliers, and centred "
+            "without outliers.",
+            "participation_ratio",
+            "Participation ratio",
+            uses=("controls",),
+        ),
+    ),
+)
 
 NAME = "participation_ratio"
 
 
 def measure(view: View) -> Iterator[Row]:
     def rows(x: Array) -> Iterator[Row]:
-        return (row(NAME + suffix, found) for suffix, found in in_forms(x, estimate).items())
+        return (row(NAME + suffix, found) for suffix, found in in_variants(x, estimate).items())
 
     return per_layer(view.layers, [NAME + suffix for suffix in SUFFIXES], rows)
 
 
 def ratio(gram: Array) -> float:
+    """For G = X^T X it is tr(G)^2 / |G|^2, which needs no decomposition."""
     return float(gram.trace() ** 2 / (gram * gram).sum())
 
 
-def estimate(form: Form) -> Estimate:
-    gram = small_side(form.x)
-    value, x, gram = ratio(gram), single(form.x), single(gram / gram.trace())
+def estimate(variant: Variant) -> Estimate:
+    gram = small_side(variant.x)
+    value, x, gram = ratio(gram), single(variant.x), single(gram / gram.trace())
     # Each sample's part in tr(G) and in |G|^2 gives its influence on the ratio.
     in_trace = host(row_dots(x, x))
     in_square = host(row_dots(gram, gram) if is_wide(x) else row_dots(x @ gram, x))
     influence = 2 * value * (in_trace / in_trace.sum() - in_square / in_square.sum())
     margin = Z95 * float(np.linalg.norm(influence))
-    return Estimate.around(value, margin, chance(form.x), form.note, (1, len(x)))
+    return Estimate.around(value, margin, chance(variant.x), variant.note, (1, len(x)))
 
 
 def chance(x: Array) -> float:
-    """Two shuffled features meet through their means, and by luck through their spreads."""
+    """Shuffling keeps tr(G). The mean of |G|^2 is exact: two shuffled features have a product
+    from their means, and a random one from their variances."""
 
     def between_features(each: np.ndarray) -> float:
         return float(each.sum() ** 2 - each @ each)

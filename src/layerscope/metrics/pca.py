@@ -1,13 +1,36 @@
-"""The samples on a layer's first two principal components, in units of the first one's spread."""
+"""What do the samples look like in a layer? Each is placed on the layer's first two principal
+components. Distances in the plot are faithful only as far as those two explain the variance.
+
+`value` and `y` are the coordinates, in units of the first component's standard deviation. `share`
+and `share_y` are the two shares of the variance. A sample more than ten times as long as the median
+one is marked as an outlier and left out.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from layerscope.measuring import Row, View
+from layerscope.metrics.interface.declaration import Figure, Metric, ProjectionSettings
+from layerscope.metrics.interface.projection import project
+from layerscope.metrics.interface.view import Row, View
 from layerscope.numerics.arrays import Array
 from layerscope.numerics.principal import plane
-from layerscope.numerics.projection import project
+
+METRIC = Metric(
+    __name__,
+    "layers",
+    (
+        Figure(
+            "pca",
+            "scatter.by_label",
+            "The samples on each layer's first two principal components. The axes give each "
+            "component's share of the variance.",
+            {"axis": "PC"},
+            shows=("pca",),
+        ),
+    ),
+    ProjectionSettings,
+)
 
 
 def measure(view: View, layers: list[str] | None, max_samples: int) -> Iterator[Row]:

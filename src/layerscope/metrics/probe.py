@@ -1,18 +1,40 @@
-"""A linear probe: the five-fold cross-validated accuracy of a ridge classifier.
+"""Can the labels be read from a layer with a linear classifier? The value is that classifier's
+accuracy on samples that it was not fitted to. Accuracy near the chance level means that they
+cannot.
 
-Features are z-scored and the penalty is `penalty` times N. Each fold's normal equations are the
-whole sample's minus the fold's, and one solve serves the true labels and every permutation.
+The probe is a ridge classifier on z-scored features, with a penalty of `penalty` times N, scored by
+five-fold cross-validation. Samples that are the same in every layer count once, because a copy
+would give its label away. Chance is the accuracy with shuffled labels, and the interval is
+Wilson's.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from layerscope.measuring import Row, View, per_layer, row
+from layerscope.metrics.interface.declaration import Metric, ProbeSettings, of_statistic
+from layerscope.metrics.interface.view import Row, View, per_layer, row
 from layerscope.numerics.arrays import Array, beside, host, namespace, require_samples, standardized
 from layerscope.numerics.intervals import Estimate, proportion
 from layerscope.numerics.neighbours import first_equal
 from layerscope.numerics.principal import narrowed
+
+METRIC = Metric(
+    __name__,
+    "layers",
+    (
+        of_statistic(
+            "probe",
+            "in_context.controlled",
+            "Cross-validated accuracy of a linear probe, by layer.",
+            "probe",
+            "Probe accuracy",
+            uses=("controls",),
+        ),
+    ),
+    ProbeSettings,
+    checks=("labels",),
+)
 
 FOLDS = 5
 BLOCK = 2**22
@@ -58,6 +80,8 @@ def folds(classes: np.ndarray) -> np.ndarray:
 
 
 def accuracy(x: Array, classes: np.ndarray, permutations: int, penalty: float) -> Estimate:
+    """Each fold's normal equations are those of all samples minus the fold's own. One solve serves
+    the true labels and many permutations of them."""
     require_samples(len(x), 2 * FOLDS, "a cross-validated probe")
     xp, z, fold = namespace(x), narrowed(standardized(x)), folds(classes)
     rng, labellings = np.random.default_rng(0), np.tile(classes, (permutations + 1, 1))

@@ -1,7 +1,13 @@
-"""The Procrustes angle (Williams et al., 2021), in radians: a distance, so 0 is the same shape.
+"""How different are the shapes of two layers, once one is rotated to fit the other as well as it
+can? The answer is an angle in radians. It is a distance: 0 means the same shape, and unrelated
+layers lie near the chance level.
 
-For centred layers X and Y it is arccos(|X^T Y|_* / (|X|_F |Y|_F)), the angle that remains after
-the best rotation or reflection. Chance reorders one layer's samples.
+For centred layers X and Y, the Procrustes angle (Williams et al., 2021) is
+
+    arccos(nuclear norm of X^T Y / (|X| |Y|)).
+
+Chance shuffles one layer's rows. The interval comes from each sample's influence. Near chance it is
+narrowed, at a rate that was set by simulation.
 """
 
 import math
@@ -9,7 +15,9 @@ from itertools import combinations
 
 import numpy as np
 
-from layerscope.measuring import View
+from layerscope.metrics.interface.declaration import Metric, pair_figures
+from layerscope.metrics.interface.pairs import PairTable, per_pair
+from layerscope.metrics.interface.view import View
 from layerscope.numerics.arrays import (
     Array,
     beside,
@@ -20,10 +28,11 @@ from layerscope.numerics.arrays import (
     row_dots,
     single,
 )
-from layerscope.numerics.intervals import Z95
+from layerscope.numerics.intervals import Z95, Pairs
 from layerscope.numerics.parallel import side_by_side
 from layerscope.numerics.principal import narrowed, singular_values
-from layerscope.pairs import Pairs, PairTable, per_pair
+
+METRIC = Metric(__name__, "pairs", pair_figures("procrustes", "Procrustes angle"))
 
 NOISE_SHARE = 4 / math.pi**2
 """For unrelated layers, about this share of the variance that influence predicts is real. The

@@ -1,18 +1,24 @@
-"""Projection-weighted CCA (Morcos et al., 2018), on the subspaces that SVCCA keeps.
+"""How much of what matters most in one layer can be recovered from another? PWCCA is 1 if all of it
+can. Unlike SVCCA, it counts a direction by its importance in `layer_a`, so it is not symmetric.
 
-Each canonical correlation is weighted by sum_j |h . x_j|, for its canonical variate h and the
-columns x_j of `layer_a`. So the measure is not symmetric. Chance reorders the other's samples.
+This is projection-weighted CCA (Morcos et al., 2018), on the subspaces that `svcca` keeps. Each
+canonical correlation is weighted by `sum_j |h . x_j|`, for its canonical variate h and the columns
+`x_j` of `layer_a`. Chance shuffles the other layer's rows. The interval comes from split halves.
 """
 
 from dataclasses import replace
 
 import numpy as np
 
-from layerscope.measuring import View
+from layerscope.metrics.interface.declaration import Metric, SubspaceSettings, pair_figures
+from layerscope.metrics.interface.pairs import PairTable, per_pair
+from layerscope.metrics.interface.view import View
 from layerscope.numerics.arrays import beside, host, namespace
+from layerscope.numerics.intervals import Pairs
 from layerscope.numerics.principal import cross_products
 from layerscope.numerics.subspaces import Subspace, Truncation
-from layerscope.pairs import Pairs, PairTable, per_pair
+
+METRIC = Metric(__name__, "pairs", pair_figures("pwcca", "PWCCA"), SubspaceSettings)
 
 
 def measure(view: View, variance: float, max_components: int | None) -> PairTable:

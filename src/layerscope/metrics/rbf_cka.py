@@ -1,13 +1,19 @@
-"""CKA with a Gaussian kernel (Kornblith et al., 2019).
+"""Do two layers agree on which samples are close together? This is CKA with a Gaussian kernel, so
+it also sees relations that are not linear. It is 1 for full agreement, and near its chance level
+for none.
 
-K_ij = exp(-|x_i - x_j|^2 / (2 sigma^2)), where sigma^2 is `bandwidth`^2 times the median of all
-N^2 squared distances, as in the authors' notebook. The kernels are centred and then aligned.
+The kernel is `exp(-|x_i - x_j|^2 / (2 sigma^2))`. Sigma is `bandwidth` times the median of all N x
+N distances, as in the notebook of Kornblith et al. (2019). Chance is the exact mean over all orders
+of one layer's rows. The interval comes from each sample's influence.
 """
 
 import numpy as np
+from pydantic import Field
 
 from layerscope.errors import Undefined
-from layerscope.measuring import View
+from layerscope.metrics.interface.declaration import KernelSettings, Metric, pair_figures
+from layerscope.metrics.interface.pairs import PairTable, per_pair
+from layerscope.metrics.interface.view import View
 from layerscope.numerics import kernels
 from layerscope.numerics.arrays import (
     Array,
@@ -19,7 +25,15 @@ from layerscope.numerics.arrays import (
     single,
     subset,
 )
-from layerscope.pairs import Pairs, PairTable, per_pair
+from layerscope.numerics.intervals import Pairs
+
+
+class Settings(KernelSettings):
+    bandwidth: float = Field(1.0, gt=0)
+    """The kernel's sigma, as a multiple of the median distance between samples."""
+
+
+METRIC = Metric(__name__, "pairs", pair_figures("rbf_cka", "RBF CKA"), Settings)
 
 
 def measure(view: View, max_samples: int, bandwidth: float) -> PairTable:

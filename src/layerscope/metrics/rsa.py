@@ -1,13 +1,18 @@
-"""Representational similarity analysis (Kriegeskorte et al., 2008).
+"""Do two layers rank the pairs of samples in the same order of similarity? RSA is 1 if they do, 0
+by chance, and negative if the orders are opposed.
 
-A layer's dissimilarity of two samples is 1 minus the Pearson correlation of their vectors. `rsa`
-is the Spearman correlation of two layers' dissimilarities over all pairs of different samples.
+This is representational similarity analysis (Kriegeskorte et al., 2008). In each layer, the
+dissimilarity of two samples is 1 minus the Pearson correlation of their vectors. The value is the
+Spearman correlation between the two layers' dissimilarities. The interval comes from each sample's
+influence.
 """
 
 import numpy as np
 
 from layerscope.errors import Undefined
-from layerscope.measuring import View
+from layerscope.metrics.interface.declaration import KernelSettings, Metric, pair_figures
+from layerscope.metrics.interface.pairs import PairTable, per_pair
+from layerscope.metrics.interface.view import View
 from layerscope.numerics import kernels
 from layerscope.numerics.arrays import (
     Array,
@@ -19,7 +24,9 @@ from layerscope.numerics.arrays import (
     subset,
     uncentred,
 )
-from layerscope.pairs import Pairs, PairTable, per_pair
+from layerscope.numerics.intervals import Pairs
+
+METRIC = Metric(__name__, "pairs", pair_figures("rsa", "RSA"), KernelSettings)
 
 
 def measure(view: View, max_samples: int) -> PairTable:
@@ -43,7 +50,8 @@ def ranks(x: Array) -> Array:
         raise Undefined("a sample's features are all equal, so it correlates with nothing")
     y /= lengths[:, None]
     upper, matrix = ~np.tri(len(x), dtype=bool), np.zeros((len(x), len(x)), np.float32)
-    # Rounding keeps repeated rows tied. Ties share their mean rank.
+    # Rounding keeps repeated rows tied. Ties share their mean rank, as in SciPy's `rankdata`, which
+    # takes over twice as long.
     _, place, ties = np.unique(
         -host(y @ y.T)[upper].round(13), return_inverse=True, return_counts=True
     )

@@ -1,8 +1,9 @@
-"""How a layer (N x D) is arranged by label (TGO-II, section 7.1).
+"""How well is a layer organised by class? Higher values mean classes that are better separated,
+except for `nc1`, which falls to 0 as each class collapses to its mean, and `class_dimension`.
 
 With S_w and S_b the covariances within and between the C classes:
 
-    probe              as the `probe` metric
+    probe              the accuracy of a linear probe, as in the metric `probe`
     purity             the share of a sample's nearest neighbours that have its label
     label_alignment    linear CKA with the one-hot labels
     fisher_ratio       tr S_b / tr S_w
@@ -10,7 +11,7 @@ With S_w and S_b the covariances within and between the C classes:
     nc1                tr(S_w S_b^+) / C (Papyan et al., 2020), with classes weighted equally in S_b
     class_dimension    the mean TwoNN dimension of the classes that have ten distinct samples
 
-Chance permutes the labels.
+These follow section 7.1 of TGO-II. Repeated samples count once, and chance shuffles the labels.
 """
 
 import math
@@ -18,15 +19,48 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from pydantic import Field
 from scipy.spatial.distance import pdist
 
 from layerscope.errors import Undefined
-from layerscope.measuring import Row, View, attempt, row
 from layerscope.metrics import cka, probe, twonn
+from layerscope.metrics.interface.declaration import (
+    Metric,
+    NeighbourSettings,
+    by_checkpoint,
+    by_layer,
+)
+from layerscope.metrics.interface.view import Row, View, attempt, row
 from layerscope.numerics.arrays import Array, beside, centred, host
 from layerscope.numerics.dimension import linked_error
 from layerscope.numerics.intervals import Z95, Estimate, mean_of, split_half_margin
 from layerscope.numerics.neighbours import distinct_rows, nearest
+
+
+class Settings(NeighbourSettings):
+    penalty: float = Field(0.1, gt=0)
+    """The probe's ridge penalty, as in `probe`."""
+
+
+METRIC = Metric(
+    __name__,
+    "layers",
+    (
+        by_layer(
+            "semantic_by_layer",
+            probe="Probe accuracy",
+            purity="Neighbour purity",
+            label_alignment="CKA with the labels",
+            fisher_ratio="Fisher ratio",
+            centroid_distance="Centroid distance",
+            nc1="Neural collapse NC1",
+            class_dimension="Dimension within classes",
+        ),
+        by_checkpoint("semantic_by_epoch", probe="Probe accuracy", fisher_ratio="Fisher ratio"),
+    ),
+    Settings,
+    checks=("labels",),
+)
 
 SCATTER = ("fisher_ratio", "centroid_distance", "nc1")
 STATISTICS = ("probe", "purity", "label_alignment", *SCATTER, "class_dimension")

@@ -1,8 +1,18 @@
-"""Separability S* of labels in the plane of a layer's top two right singular vectors.
+"""Do the labels form separate groups in a two-dimensional picture of a layer? The value is the
+accuracy of the best straight line in the plane of the top two singular directions. 1 is a perfect
+separation.
 
-`separability` is the best accuracy of a line through the origin, for one label against the rest,
-averaged over labels. `pairwise` is the same for two labels at a time, and
-`pairwise_with_intercept` frees the line from the origin. Chance permutes the labels.
+    separability             one label against the rest, with a line through the origin (S*)
+    pairwise                 two labels at a time, with a line through the origin
+    pairwise_with_intercept  two labels at a time, with any line
+
+Perfect clusters can score below 1 when the line must pass through the origin, so the findings use
+the last of these. The first two also have the variants `_trimmed` and `_raw` of
+`participation_ratio`.
+
+The best line is found exactly. Values are averaged over the ten most frequent labels, and
+`pairwise_with_intercept` uses up to 50 samples of each. Chance shuffles the labels. The interval is
+Wilson's, which is only approximate here.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,12 +21,39 @@ from itertools import combinations
 import numpy as np
 
 from layerscope.errors import Undefined
-from layerscope.measuring import Row, View, attempt, per_layer, row
+from layerscope.metrics.interface.declaration import Metric, PermutationSettings, of_statistic
+from layerscope.metrics.interface.view import Row, View, attempt, per_layer, row
 from layerscope.numerics.arrays import Array
-from layerscope.numerics.forms import SUFFIXES, Form, in_forms
 from layerscope.numerics.halfplanes import through_origin, with_intercept
 from layerscope.numerics.intervals import Estimate, proportion
 from layerscope.numerics.principal import plane
+from layerscope.numerics.variants import SUFFIXES, Variant, in_variants
+
+METRIC = Metric(
+    __name__,
+    "layers",
+    (
+        of_statistic(
+            "separability_pairwise",
+            "in_context.controlled",
+            "How well a line in the top two principal components separates two labels.",
+            "pairwise_with_intercept",
+            "Pairwise separability",
+            uses=("controls",),
+        ),
+        of_statistic(
+            "separability",
+            "in_context.variants",
+            "How well a line through the origin separates one label from the rest, in the top two "
+            "singular directions.",
+            "separability",
+            "Separability S*",
+            uses=("controls",),
+        ),
+    ),
+    PermutationSettings,
+    checks=("labels",),
+)
 
 MOST_LABELS = 10
 MOST_PER_LABEL = 50
@@ -29,15 +66,17 @@ Problem = tuple[np.ndarray, np.ndarray]
 
 def measure(view: View, permutations: int) -> Iterator[Row]:
     def rows(x: Array) -> Iterator[Row]:
-        forms = in_forms(x, lambda form: scores(form, view.classes[form.rows], permutations))
-        for suffix, found in forms.items():
+        variants = in_variants(
+            x, lambda variant: scores(variant, view.classes[variant.rows], permutations)
+        )
+        for suffix, found in variants.items():
             yield from (row(name + suffix, estimate) for name, estimate in found.items())
 
     return per_layer(view.layers, [*STATISTICS, "pairwise_with_intercept"], rows)
 
 
-def scores(form: Form, classes: np.ndarray, permutations: int) -> dict[str, Estimate]:
-    points, sizes, note = plane(form.x), np.bincount(classes), form.note
+def scores(variant: Variant, classes: np.ndarray, permutations: int) -> dict[str, Estimate]:
+    points, sizes, note = plane(variant.x), np.bincount(classes), variant.note
     largest = [c for c in np.argsort(-sizes, kind="stable")[:MOST_LABELS] if sizes[c]]
     if len(largest) < np.count_nonzero(sizes):
         note = f"{note} over the {MOST_LABELS} most frequent labels".strip()
@@ -51,7 +90,7 @@ def scores(form: Form, classes: np.ndarray, permutations: int) -> dict[str, Esti
         "separability": best(through_origin, [(everyone, classes == c) for c in largest]),
         "pairwise": best(through_origin, in_pairs(groups)),
     }
-    if form.is_centred:
+    if variant.is_centred:
         few = [group[:MOST_PER_LABEL] for group in groups]
         found["pairwise_with_intercept"] = best(with_intercept, in_pairs(few))
     return found

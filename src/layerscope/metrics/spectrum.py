@@ -1,8 +1,20 @@
-"""The covariance spectrum (TGO-I), of pooled vectors (N x D) and of all tokens.
+"""Is a layer's variance spread over many directions, or concentrated in a few? The effective rank
+runs from 1, when one direction holds all the variance, up to the layer's width, when all hold the
+same.
 
-With p the shares of the eigenvalues that are not zero: entropy is -sum p log p, effective rank
-exp(entropy), participation ratio 1 / sum p^2, stable rank 1 / max p, anisotropy max p, and
-flatness the geometric over the arithmetic mean. Chance shuffles each feature on its own.
+With p the share of the variance in each principal component that has any:
+
+    effective_rank       exp(entropy)
+    entropy              -sum p log p
+    participation_ratio  1 / sum p^2
+    stable_rank          1 / max p
+    anisotropy           max p
+    flatness             the geometric mean of p over its arithmetic mean
+    variance_share       p itself, at some of the ranks
+
+These follow TGO-I. Chance shuffles each feature across samples, and the intervals come from each
+sample's influence. The pooling `tokens` gives the same statistics for all tokens, without
+intervals.
 """
 
 import math
@@ -11,11 +23,27 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from layerscope.errors import Undefined
-from layerscope.measuring import Row, View, per_layer, row
+from layerscope.metrics.interface.declaration import Figure, Metric, layer_figures
+from layerscope.metrics.interface.view import Row, View, per_layer, row
 from layerscope.numerics.arrays import Array, centred, shuffled_features
 from layerscope.numerics.intervals import Estimate
 from layerscope.numerics.principal import energies, principal
 from layerscope.numerics.spectra import SUMMARIES, margins, summary
+
+METRIC = Metric(
+    __name__,
+    "layers",
+    (
+        *layer_figures("effective_rank", effective_rank="Effective rank"),
+        Figure(
+            "spectra",
+            "curves.spectra",
+            "Each principal component's share of the variance, at the last checkpoint.",
+            shows=("variance_share",),
+        ),
+    ),
+    also_tokens=True,
+)
 
 SHARES_KEPT = 48
 

@@ -1,8 +1,13 @@
-"""Each layer against itself at every other checkpoint, by linear CKA.
+"""How much does each layer change during training, and when does it stop? Each value is the linear
+CKA of a layer with itself at another checkpoint, so 1 means unchanged, and lower means more change.
 
-`first_to_last` says how little it has moved in all. A layer has settled at the first checkpoint
-from which its CKA with the last stays at or above 0.95. The interval of that moment comes from the
-bounds of those CKAs.
+    stability          between `checkpoint` and `checkpoint_b`
+    stability_to_last  between each checkpoint and the last
+    first_to_last      between the first checkpoint and the last
+    settles_at         the first checkpoint from which the CKA with the last stays at 0.95 or more
+
+Chance levels and intervals are those of `cka`. The interval of `settles_at` applies the same rule
+to their bounds. A series of more than 128 checkpoints is thinned evenly to 128.
 """
 
 import math
@@ -11,14 +16,42 @@ from dataclasses import replace
 
 import numpy as np
 
-from layerscope.measuring import Lazy, Row, View, row
+from layerscope.layers import LazyLayers
 from layerscope.metrics import cka
+from layerscope.metrics.interface.declaration import (
+    Figure,
+    Metric,
+    by_checkpoint,
+    by_layer,
+    close_up,
+)
+from layerscope.metrics.interface.view import Row, View, row
 from layerscope.numerics.intervals import Estimate
+
+METRIC = Metric(
+    __name__,
+    "series",
+    (
+        close_up(by_layer("movement", first_to_last="CKA of first and last checkpoint")),
+        close_up(
+            by_checkpoint("stability_by_epoch", stability_to_last="CKA with the last checkpoint")
+        ),
+        Figure(
+            "stability_heatmap",
+            "heatmaps.checkpoint_pairs",
+            "CKA of a layer with itself at every other checkpoint.",
+            series=True,
+            shows=("stability",),
+        ),
+        by_layer("settling", settles_at="Checkpoint at which it settles"),
+    ),
+    needs=("series",),
+)
 
 SETTLED = 0.95
 
 
-def measure_series(views: Mapping[int, View]) -> Iterator[Row]:
+def measure(views: Mapping[int, View]) -> Iterator[Row]:
     numbers = list(views)
     for layer in views[numbers[0]].layers:
         table, to_last = cka.measure(through_time(views, layer)), []
@@ -36,7 +69,7 @@ def through_time(views: Mapping[int, View], layer: str) -> View:
     """A view whose layers are this one layer at each checkpoint."""
     named = {f"checkpoint {number}": view for number, view in views.items()}
     shapes = {name: view.shapes[layer] for name, view in named.items() if view.shapes}
-    layers = Lazy(list(named), lambda name: named[name].layers[layer])
+    layers = LazyLayers(list(named), lambda name: named[name].layers[layer])
     return replace(next(iter(views.values())), layers=layers, shapes=shapes)
 
 

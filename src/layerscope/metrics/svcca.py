@@ -1,19 +1,28 @@
-"""Singular vector canonical correlation analysis (Raghu et al., 2017).
+"""Do two layers contain the same main directions, however much variance each gives them? SVCCA is 1
+if they do. Its chance level grows with the number of directions kept and falls with the number of
+samples.
 
-Centre each layer (N x D) and keep the k leading directions that hold `variance` of it, at most
-`max_components`. With orthonormal bases U1 and U2 of those subspaces (N x k1, N x k2), the
-canonical correlations are the singular values of U1^T U2, and `svcca` is their mean.
-Chance is that mean for two random subspaces of the same sizes.
+This is singular vector canonical correlation analysis (Raghu et al., 2017). Each layer is centred
+and reduced to the k principal components that explain `variance` of it, at most `max_components`.
+The value is the mean of the min(k1, k2) canonical correlations between the two subspaces. The code
+of the TGO-II paper also cuts both sides to the smaller k, which we do not.
+
+If k1 + k2 exceeds N - 1, some correlations are 1 by construction, and the value is undefined.
+Chance is the mean for two random subspaces of the same sizes. The interval comes from split halves.
 """
 
 from functools import cache
 
 import numpy as np
 
-from layerscope.measuring import View
+from layerscope.metrics.interface.declaration import Metric, SubspaceSettings, pair_figures
+from layerscope.metrics.interface.pairs import PairTable, per_pair
+from layerscope.metrics.interface.view import View
+from layerscope.numerics.intervals import Pairs
 from layerscope.numerics.principal import cross_products, singular_values
 from layerscope.numerics.subspaces import Subspace, Truncation
-from layerscope.pairs import Pairs, PairTable, per_pair
+
+METRIC = Metric(__name__, "pairs", pair_figures("svcca", "SVCCA"), SubspaceSettings)
 
 
 def measure(view: View, variance: float, max_components: int | None) -> PairTable:

@@ -1,24 +1,55 @@
-"""Coupling between token positions (TGO-II, sections 2.3 and 3).
+"""Do the tokens of an image vary together, or each on its own? Coupling is 0 if no two token
+positions covary, and approaches 1 if all do. Read it against its chance level: independent tokens
+give 0.20 at the size of the TGO-II paper, and over 0.9 if they share a bias.
 
-The token covariance C (T x T) is taken per image and averaged; extraction accumulates it.
-`coupling` is sum_{i != j} |C_ij| / sum |C_ij|. `coupling_residual` is the same after each
-position's mean over images is subtracted, so a bias that tokens share does not count.
-Chance takes each position from a different image.
+The T x T covariance C between tokens is taken for each image, and averaged. `center: features`
+subtracts each token's own mean, as in section 3 of the paper and in its code. `center: tokens`
+subtracts the mean token, as in section 2.3, and coupling then cannot fall below 0.5.
+
+    coupling           the share of sum |C_ij| that lies off the diagonal
+    coupling_residual  the same after each position's mean over images is subtracted
+
+Chance is the expected coupling if each position came from a different image. The interval is a
+jackknife over eight groups of images. The metric does not apply to texts.
 """
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Literal
 
 import numpy as np
 
 from layerscope.errors import Undefined
-from layerscope.measuring import Row, per_layer, row
+from layerscope.metrics.interface.declaration import Figure, Metric, MetricSettings, layer_figures
+from layerscope.metrics.interface.view import Row, per_layer, row
 from layerscope.numerics.intervals import Estimate
+
+
+class Settings(MetricSettings):
+    center: Literal["features", "tokens"] = "features"
+    """Subtract each token's own mean, or the mean token."""
+
+
+METRIC = Metric(
+    __name__,
+    "tokens",
+    (
+        *layer_figures("coupling", coupling="Coupling", coupling_residual="Residual coupling"),
+        Figure(
+            "token_covariance_grid",
+            "heatmaps.token_grid",
+            "Token covariance of four layers at up to four checkpoints, each on its own scale.",
+            reads="activations",
+        ),
+    ),
+    Settings,
+    needs=("image tokens",),
+)
 
 STATISTICS = ("coupling", "coupling_residual")
 
 
-def measure_tokens(moments: Mapping[str, Mapping[str, np.ndarray]], center: str) -> Iterator[Row]:
+def measure(moments: Mapping[str, Mapping[str, np.ndarray]], center: str) -> Iterator[Row]:
     def rows(stored: Mapping[str, np.ndarray]) -> Iterator[Row]:
         if f"{center}/coupling" not in stored:
             raise Undefined("the layer has too many positions for a token covariance")

@@ -1,18 +1,30 @@
-"""Intrinsic dimension from two nearest neighbours (Facco et al., 2017).
+"""How many degrees of freedom does a layer really use? TwoNN estimates the intrinsic dimension of
+the surface on which the samples lie. A value far below the chance level means that the features
+depend strongly on one another.
 
-For each distinct row of a layer (N x D), mu = r2 / r1 is the ratio of the distances to its two
-nearest neighbours. Sort mu, keep the smallest int(0.9 N), and fit -log(1 - i / N) = d log(mu_i)
-through the origin.
+For each sample, mu is the ratio of the distances to its second and its first nearest neighbour
+(Facco et al., 2017). The smallest 90% of the ratios are sorted, and the dimension d is fitted in
+
+    -log(1 - i / N) = d log(mu_i),
+
+as scikit-dimension does. Repeated rows count once. The code of the TGO-II paper z-scores the
+features first, which can double the estimate; `standardize` does the same.
+
+Chance is the estimate after each feature is shuffled across samples, which keeps the values and
+removes the structure. The interval allows for the dependence between neighbours.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from layerscope.measuring import Row, View, per_layer, row
+from layerscope.metrics.interface.declaration import Metric, TwoNNSettings, layer_figures
+from layerscope.metrics.interface.view import Row, View, per_layer, row
 from layerscope.numerics.arrays import Array, standardized
 from layerscope.numerics.dimension import dimension, linked_error
 from layerscope.numerics.intervals import Estimate
+
+METRIC = Metric(__name__, "layers", layer_figures("twonn", twonn="TwoNN dimension"), TwoNNSettings)
 
 
 def measure(view: View, standardize: bool) -> Iterator[Row]:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from layerscope.settings.base import MAX_TOKENS
+
 CLASS_TOKENS = ("cls_token", "class_token", "class_embedding")
 
 
@@ -23,6 +25,12 @@ def is_causal(config: Any) -> bool:
         return bool(getattr(config, "is_decoder", False))
     remote = getattr(config, "auto_map", None) or {}
     return kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote
+
+
+def context_length(model: Any, tokenizer: Any) -> int:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    stated = tokenizer.model_max_length if not is_causal(model.config) else None
+    return int(min(limit for limit in (positions, stated, MAX_TOKENS) if limit))
 
 
 def reads_left_to_right(model: Any, body: Any) -> bool:

@@ -58,12 +58,16 @@ def batches(
         yield from _text_batches(samples, like.device, size, budget)
         return
     size = size or max(budget // tokens_per_image, 4)
-    mean, std = (torch.tensor(samples.facts[key], device=like.device) for key in ("mean", "std"))
+    scales = [
+        torch.tensor(samples.facts[key], device=like.device)
+        for key in ("mean", "std")
+        if key in samples.facts
+    ]
     for start in range(0, len(samples), size):
         pixels = torch.from_numpy(np.array(samples.pixels[start : start + size])).to(like.device)
-        yield Batch(
-            normalised(pixels, mean, std).to(like.dtype), np.arange(start, start + len(pixels))
-        )
+        pixels = normalised(pixels, *scales) if scales else pixels
+        inputs = pixels.to(like.dtype) if pixels.is_floating_point() else pixels
+        yield Batch(inputs, np.arange(start, start + len(pixels)))
 
 
 def _text_batches(

@@ -1,4 +1,4 @@
-"""One pass over the samples, reduced as it goes: no token outlives its batch."""
+"""One pass over the samples. Tokens are pooled batch by batch, and never all kept."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from layerscope.models.batches import Batch
 from layerscope.models.devices import full_precision
 from layerscope.models.moments import MAX_POSITIONS, Arrays, FeatureMoments, TokenMoments
 from layerscope.models.network import Layer, Network
-from layerscope.models.pooling import ordinary, pool
+from layerscope.models.pooling import content_tokens, pool
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def collect(
     moments: bool = False,
     where: str = "the model",
 ) -> Collected:
-    """`samples` must be exact if `moments` are wanted; otherwise it is only room to start with."""
+    """`samples` must be exact if `moments` are wanted; otherwise it is only a first guess."""
     sums = {
         (p, layer.name): np.zeros((samples, layer.width), np.float32)
         for p in poolings
@@ -47,7 +47,9 @@ def collect(
             return
         if network.text or layer.tokens > MAX_POSITIONS:
             tokens = (
-                tokens[ordinary(layer, tokens, batch)] if network.text else tokens.flatten(0, 1)
+                tokens[content_tokens(layer, tokens, batch)]
+                if network.text
+                else tokens.flatten(0, 1)
             )
         if layer.name not in streams and len(tokens):
             streams[layer.name] = (

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from layerscope.config.sections import Model
-from layerscope.files import read_json
 from layerscope.models.hub import explained
-from layerscope.series import Checkpoint
+from layerscope.settings.sections import Model
+from layerscope.storage.files import read_json
+from layerscope.storage.series import Checkpoint
 
 MAIN = "main"
 

@@ -10,16 +10,15 @@ from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
 from huggingface_hub.utils import enable_progress_bars
 from safetensors import SafetensorError
 
-from layerscope.config.base import MAX_TOKENS
-from layerscope.config.sections import Model
 from layerscope.data.tokenising import Reader
 from layerscope.errors import InputError
-from layerscope.models.anatomy import headless, is_causal
+from layerscope.models.anatomy import context_length, headless, is_causal
 from layerscope.models.hub import explained
 from layerscope.models.preprocess import Preprocess
 from layerscope.models.weights import read_weights, require_backbone
-from layerscope.records import damaged
-from layerscope.series import Checkpoint
+from layerscope.settings.sections import Model
+from layerscope.storage.checkpoints import damaged
+from layerscope.storage.series import Checkpoint
 
 transformers.logging.set_verbosity_error()  # what it warns of when loading is checked below
 transformers.logging.disable_progress_bar()
@@ -102,9 +101,7 @@ def reader(spec: Model, model: Any) -> Reader:
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise InputError(f"{spec.hf} has no tokenizer. Save one there with `save_pretrained`.")
     tokenizer.truncation_side = "right"
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    stated = tokenizer.model_max_length if not is_causal(model.config) else None
-    return Reader(tokenizer, min(limit for limit in (positions, stated, MAX_TOKENS) if limit))
+    return Reader(tokenizer, context_length(model, tokenizer))
 
 
 def preprocess(spec: Model) -> Preprocess:
@@ -116,8 +113,8 @@ def preprocess(spec: Model) -> Preprocess:
         )
         if output["pixel_values"].ndim != 4:
             raise InputError(
-                f"{spec.hf} takes images of any shape, in pieces. Use a version of it with a fixed "
-                "size."
+                f"{spec.hf} splits images of any shape into a varying number of patches. Use a "
+                "version of it with a fixed image size."
             )
         return output["pixel_values"][0].float().round().clamp(0, 255).byte().numpy()
 

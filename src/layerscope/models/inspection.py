@@ -18,7 +18,7 @@ from layerscope.models.network import Layer, Network, run, tap
 
 
 class Trace:
-    """Every module's input and output for one sample, in order, as shapes without storage."""
+    """Every module's input and output for one sample, in order, kept as shapes only."""
 
     def __init__(self, model: nn.Module, body: nn.Module, batch: Batch) -> None:
         self.body, self.paths = body, {module: path for path, module in model.named_modules()}

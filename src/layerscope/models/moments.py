@@ -1,33 +1,26 @@
-"""Covariances over tokens, accumulated batch by batch on the model's device.
-
-Tokens are taken relative to a pilot, the first batch's mean, before any product. Products run in
-float32 and are summed in float64, and the means are put back in float64 at the end.
-"""
+"""Covariances over tokens, accumulated batch by batch on the model's device."""
 
 import math
-from functools import partial
 
 import numpy as np
 import torch
 
-from layerscope.numerics.coupling import coupling, expected_magnitude
+from layerscope.numerics.coupling import (
+    TokenSums,
+    add_square,
+    centred_scatter,
+    coupling,
+    covariance_parts,
+    expected_magnitude,
+    from_pilot,
+    mirrored,
+)
 from layerscope.numerics.intervals import jackknife_margin
 
 MAX_POSITIONS = 1400
 GROUPS = 8
 KEPT_IMAGES = 16
 Arrays = dict[str, np.ndarray]
-
-
-def _add_square(total: torch.Tensor, x: torch.Tensor) -> None:
-    """Add the lower blocks of x x^T; `_mirrored` completes them. That saves 40% of the work."""
-    step = len(x) if x.is_cuda or len(x) < 128 else -(-len(x) // 96) * 16
-    for start in range(0, len(x), step):
-        total[start:, start : start + step] += x[start:] @ x[start : start + step].T
-
-
-def _mirrored(lower: torch.Tensor) -> torch.Tensor:
-    return lower.tril() + lower.tril(-1).mT
 
 
 class FeatureMoments:
@@ -43,10 +36,10 @@ class FeatureMoments:
         y = tokens - self.pilot
         self.count += len(y)
         self.sum += y.sum(0)
-        _add_square(self.squares, y.T)
+        add_square(self.squares, y.T)
 
     def result(self) -> Arrays:
-        scatter = _mirrored(self.squares) - torch.outer(self.sum, self.sum) / self.count
+        scatter = mirrored(self.squares) - torch.outer(self.sum, self.sum) / self.count
         return {"feature_covariance": (scatter / (self.count - 1)).float().cpu().numpy()}
 
 
@@ -58,69 +51,54 @@ class TokenMoments:
     """
 
     def __init__(self, first: torch.Tensor, samples: int) -> None:
-        _, size, width = first.shape
+        width = first.shape[2]
         # The median keeps a token that is the same in every image at exactly zero.
         # `median` itself is refused on a GPU when deterministic algorithms are asked for.
         self.pilot = first[:9].float().sort(0).values[len(first[:9]) // 2].clone()
         self.per_group, self.seen = math.ceil(samples / GROUPS), 0
         groups = math.ceil(samples / self.per_group)
-        zeros = partial(torch.zeros, dtype=torch.float64, device=first.device)
-        self.counts, self.sums = zeros(groups, 1, 1), zeros(groups, size, width)
-        self.features = zeros(width, width)
-        self.products = zeros(groups, size, size)
-        self.offsets = zeros(groups, size, size)
+        self.counts = [0] * groups
+        self.groups = [TokenSums.empty(self.pilot) for _ in range(groups)]
+        self.features = first.new_zeros((width, width), dtype=torch.float64)
         self.kept: list[torch.Tensor] = []
 
     def add(self, tokens: torch.Tensor) -> None:
         while len(tokens):
             group, used = divmod(self.seen, self.per_group)
             part, tokens = tokens[: self.per_group - used], tokens[self.per_group - used :]
-            count, size, width = part.shape
-            # Position first, so that both sums below are single products of the same memory.
-            y = torch.sub(
-                part.transpose(0, 1),
-                self.pilot[:, None],
-                out=self.pilot.new_empty(size, count, width),
-            )
-            self.counts[group] += count
-            self.sums[group] += y.sum(1)
-            _add_square(self.features, y.view(-1, width).T)
-            offsets = y.mean(2, keepdim=True)
-            y -= offsets
-            _add_square(self.products[group], y.view(size, -1))
-            self.offsets[group] += width * offsets[..., 0] @ offsets[..., 0].T
+            y = from_pilot(part, self.pilot)
+            add_square(self.features, y.flatten(0, 1).T)
+            self.groups[group].add(y)
+            self.counts[group] += len(part)
             if self.seen < KEPT_IMAGES:
                 self.kept.append(y[:, : KEPT_IMAGES - self.seen].transpose(0, 1).clone())
-            self.seen += count
+            self.seen += len(part)
 
     def result(self) -> Arrays:
         (size, width), count = self.pilot.shape, self.seen
-        shift = self.sums.sum(0) / count
+        counts = self.features.new_tensor(self.counts)[:, None, None]
+
+        def mean_of(name: str) -> torch.Tensor:
+            """Over all images, then with each group left out."""
+            sums = torch.stack([getattr(group, name) for group in self.groups])
+            total = sums.sum(0, keepdim=True)
+            return torch.cat([total / count, (total - sums) / (count - counts)])
+
+        means = TokenSums(*map(mean_of, ("tokens", "products", "offsets")))
+        shift = means.tokens[0]
         between = self.pilot + shift - (self.pilot + shift).mean(0)
-        scatter = _mirrored(self.features) + count * (between.T @ between - shift.T @ shift)
+        scatter = mirrored(self.features) + count * (between.T @ between - shift.T @ shift)
         arrays = {"feature_covariance": (scatter / (count * size - 1)).float().cpu().numpy()}
 
-        def means(sums: torch.Tensor) -> torch.Tensor:
-            """Over all images, then with each group left out."""
-            total = sums.sum(0, keepdim=True)
-            return torch.cat([total / count, (total - sums) / (count - self.counts)])
-
-        shifts, products = means(self.sums), means(_mirrored(self.products))
-        level = shifts - shifts.mean(2, keepdim=True)
-        kept = torch.cat(self.kept) - level[0].float()
+        kept = torch.cat(self.kept) - (shift - shift.mean(1, keepdim=True)).float()
         # A root mean square of n values falls short by a factor of about 1 - 1 / (4 n).
         crossed = (kept @ kept.roll(1, 0).mT).double().square().mean(0) * (1 + 1 / (2 * len(kept)))
-        for center, axis in (("features", 2), ("tokens", 1)):
-            mean = self.pilot + shifts
-            mean = mean - mean.mean(axis, keepdim=True)
-            if center == "features":
-                varying, around = products - level @ level.mT, _same
-            else:
-                varying = products + means(self.offsets) - shifts @ shifts.mT
-                around = _across_tokens
-            fixed, independent = mean @ mean.mT, around(varying[0].diagonal().diag())
+        for center in ("features", "tokens"):
+            mean, varying = covariance_parts(self.pilot, means, center)
+            fixed = mean @ mean.mT
+            independent = centred_scatter(varying[0].diagonal().diag(), center)
             mixed = (mean[0].float() @ kept.mT).double().square().mean(0)
-            residual = around(varying)
+            residual = centred_scatter(varying, center)
             arrays[f"{center}/covariance"] = (
                 ((fixed[0] + residual[0]) / (width - 1)).float().cpu().numpy()
             )
@@ -129,15 +107,6 @@ class TokenMoments:
             )
             arrays[f"{center}/coupling_residual"] = _summary(residual, independent, crossed / count)
         return arrays
-
-
-def _same(matrices: torch.Tensor) -> torch.Tensor:
-    return matrices
-
-
-def _across_tokens(matrices: torch.Tensor) -> torch.Tensor:
-    rows = matrices - matrices.mean(-1, keepdim=True)
-    return rows - rows.mean(-2, keepdim=True)
 
 
 def _summary(matrices: torch.Tensor, by_chance: torch.Tensor, variance: torch.Tensor) -> np.ndarray:

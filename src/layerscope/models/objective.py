@@ -1,4 +1,4 @@
-"""A model's loss on the probe set. The head behind it is never a random one."""
+"""A model's loss on its samples. It never comes from an untrained head."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,10 +13,12 @@ from layerscope.data.samples import Samples
 from layerscope.errors import InputError
 from layerscope.models.batches import Batch
 from layerscope.models.collecting import collect
+from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.network import Layer, Network, first_tensor
 from layerscope.models.pooling import pool
-from layerscope.models.subject import Subject
 
+SPARE_SAMPLES = 1000
+"""The most samples that a new head is fitted on."""
 Scores = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -27,25 +29,27 @@ class Objective:
     note: str
 
 
-def objective(subject: Subject) -> Objective:
-    network = subject.network
+def objective(measured: MeasuredModel) -> Objective:
+    network = measured.network
     if (
         network.causal
-        and subject.loaded.has_head
+        and measured.loaded.has_head
         and network.model.get_output_embeddings() is not None
     ):
         return Objective(lambda batch, _: next_token(network, batch), "next-token loss")
-    labels = set(subject.samples.labels or ())
-    classes = head_classes(subject)
-    if subject.spec.classes and not (subject.loaded.has_head and labels <= set(classes)):
+    labels = set(measured.samples.labels or ())
+    classes = list(measured.loaded.classes)
+    if measured.loaded.classes_are_stated and not (
+        measured.loaded.has_head and labels <= set(classes)
+    ):
         raise InputError(
-            "`model.classes` needs a checkpoint with a head, and must hold every label of the data."
+            "`classes` needs a model with a head, and must name every label of the data."
         )
-    if subject.loaded.has_head and labels and labels <= set(classes):
+    if measured.loaded.has_head and labels and labels <= set(classes):
         logits: Callable[[Batch], torch.Tensor] = partial(own_logits, network)
         note = "loss of the model's own head"
     else:
-        logits, classes, note = fitted_head(subject)
+        logits, classes, note = fitted_head(measured)
     number = {name: i for i, name in enumerate(classes)}
 
     def score(batch: Batch, samples: Samples) -> Scores:
@@ -53,7 +57,7 @@ def objective(subject: Subject) -> Objective:
         output = logits(batch).float()
         if output.shape[1] != len(classes):
             raise InputError(
-                f"the head has {output.shape[1]} outputs, but `model.classes` names {len(classes)}."
+                f"the head has {output.shape[1]} outputs, but `classes` names {len(classes)}."
             )
         targets = torch.tensor(
             [number[samples.labels[i]] for i in batch.index], device=output.device
@@ -70,50 +74,38 @@ def own_logits(network: Network, batch: Batch) -> torch.Tensor:
         # A decoder's classifier finds the last real token by the padding id, not by the mask.
         config, ids = network.model.config, batch.inputs["input_ids"]
         last = ids.gather(1, batch.mask.sum(1, keepdim=True) - 1).flatten().tolist()
-        config.pad_token_id = min(set(range(batch.size + 1)) - set(last))
-        batch = replace(
-            batch, inputs=batch.inputs | {"input_ids": ids.where(batch.mask, config.pad_token_id)}
-        )
+        padding = min(set(range(batch.size + 1)) - set(last))
+        batch = replace(batch, inputs=batch.inputs | {"input_ids": ids.where(batch.mask, padding)})
+        own, config.pad_token_id = config.pad_token_id, padding
+        try:
+            return first_tensor(network.call(batch, network.model))
+        finally:
+            config.pad_token_id = own
     return first_tensor(network.call(batch, network.model))
 
 
-def head_classes(subject: Subject) -> list[str]:
-    """What the outputs of the model's own head stand for, as far as that is known."""
-    model = subject.loaded.module
-    if subject.checkpoint.trained_here:
-        return list(subject.samples.facts["classes"])
-    if subject.spec.classes:
-        return subject.spec.classes
-    if subject.spec.hf:
-        names = model.config.id2label if "Classification" in type(model).__name__ else {}
-        return [str(names[i]) for i in sorted(names)]
-    from timm.data import ImageNetInfo, infer_imagenet_subset
-
-    subset = infer_imagenet_subset(model) if subject.checkpoint.path is None else None
-    return list(ImageNetInfo(subset).label_names()) if subset else []
-
-
-def fitted_head(subject: Subject) -> tuple[Callable[[Batch], torch.Tensor], list[str], str]:
-    """Logistic regression on the last layer, fitted to samples outside the probe set."""
+def fitted_head(measured: MeasuredModel) -> tuple[Callable[[Batch], torch.Tensor], list[str], str]:
+    """Logistic regression on the last layer, fitted to samples that are not measured."""
     from sklearn.linear_model import LogisticRegression
 
-    spare, last = subject.spare(), subject.network.layers[-1]
-    if len(labels := set(subject.samples.labels or ())) < 2:
-        raise InputError("this model has no loss to measure: the data has no two labels.")
+    spare, last = measured.spare(), measured.network.layers[-1]
+    if len(labels := set(measured.samples.labels or ())) < 2:
+        raise InputError("this model has no loss to measure: the data has fewer than two labels.")
     if labels - set(spare.labels or ()):
         raise InputError(
-            "this model has no head for these labels, so one must be fitted outside the probe set, "
-            "but some label has no samples there. Lower `samples`, or give `model.classes`."
+            "the model's head is not known to fit these labels, so a new one must be fitted on "
+            "samples that are not measured, but some label has none to spare. Lower `samples`, or "
+            "name the class of each of the head's outputs under `classes`."
         )
-    network = replace(subject.network, layers=[last])
+    network = replace(measured.network, layers=[last])
     pooling = "cls" if network.has_class_token else "last" if network.causal else "mean"
-    features = collect(network, subject.reading.batches(spare), [pooling], len(spare)).pooled[
+    features = collect(network, measured.reading.batches(spare), [pooling], len(spare)).pooled[
         pooling
     ][last.name]
     mean, spread = features.mean(0), features.std(0).mean()
     fit = LogisticRegression(C=0.1, max_iter=1000).fit((features - mean) / spread, spare.labels)
     weight, bias, centre = (
-        torch.tensor(a, dtype=torch.float32, device=subject.device)
+        torch.tensor(a, dtype=torch.float32, device=measured.device)
         for a in (fit.coef_ / spread, fit.intercept_, mean)
     )
 

@@ -31,7 +31,7 @@ def choose_poolings(network: Network, marked: bool, wanted: Sequence[str] | None
     return list(wanted or [n for n in possible if possible[n] and (n != "last" or network.causal)])
 
 
-def ordinary(layer: Layer, tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
+def content_tokens(layer: Layer, tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
     """Which tokens count in `mean` and in all-token statistics: batch x tokens."""
     real = _real(tokens, batch)
     return real & (real.cumsum(1) > layer.prefix)
@@ -53,7 +53,7 @@ def pool(pooling: str, layer: Layer, tokens: torch.Tensor, batch: Batch) -> torc
     if pooling == "mean" or (pooling == "cls" and not layer.prefix):  # no class token yet
         if batch.mask is None:
             return tokens[:, layer.prefix :].mean(1, dtype=torch.float32)
-        counted = ordinary(layer, tokens, batch)[..., None]
+        counted = content_tokens(layer, tokens, batch)[..., None]
         return tokens.where(counted, 0).sum(1, dtype=torch.float32) / counted.sum(1)
     rank = _real(tokens, batch).cumsum(1)
     position = (rank == (1 if pooling == "cls" else rank[:, -1:])).byte().argmax(1)

@@ -1,13 +1,15 @@
-"""A checkpoint made ready to read a probe set."""
+"""A model whose layers have been found, ready to run on samples."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from layerscope.data.samples import Samples
 from layerscope.models.batches import Batch, batches
+from layerscope.models.collecting import collect
 from layerscope.models.inspection import inspect
 from layerscope.models.network import Network
+from layerscope.storage.activations import Activations
 
 
 @dataclass(frozen=True)
@@ -32,4 +34,30 @@ class Reading:
         network = self.network
         return batches(
             samples, network.parameter, self.batch_size, network.tokens_per_image, budget
+        )
+
+    def activations(
+        self,
+        samples: Samples,
+        poolings: list[str],
+        moments: bool,
+        where: str = "the model",
+        progress: Callable[[int], Any] = lambda _: None,
+    ) -> Activations:
+        """Of the samples, and of a task's controls. `where` names the model in an error."""
+
+        def counted() -> Iterator[Batch]:
+            for batch in self.batches(samples):
+                yield batch
+                progress(0 if samples.marks else batch.size)
+
+        moments = moments and not samples.marks
+        found = collect(self.network, counted(), poolings, len(samples), moments, where)
+        controls = {
+            name: self.activations(each, poolings, False, where)
+            for name, each in samples.controls.items()
+        }
+        cyclic = samples.facts.get("cyclic", False)
+        return Activations(
+            found.pooled, samples.identity, samples.labels, found.moments, controls, cyclic
         )

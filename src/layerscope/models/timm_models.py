@@ -5,13 +5,18 @@ from typing import Any
 
 import numpy as np
 import timm
-from timm.data import create_transform, resolve_model_data_config
+from timm.data import (
+    ImageNetInfo,
+    create_transform,
+    infer_imagenet_subset,
+    resolve_model_data_config,
+)
 
-from layerscope.config.sections import Model
 from layerscope.errors import InputError, unknown
 from layerscope.models.hub import explained
 from layerscope.models.preprocess import Preprocess
 from layerscope.models.weights import read_weights, require_backbone
+from layerscope.settings.sections import Model
 
 MAX_SIDE = 2048
 
@@ -86,6 +91,12 @@ def load(spec: Model, path: str | None) -> tuple[Any, bool]:
     )
     model.load_state_dict(fitting, strict=False)
     return model, own is not None and not lacking
+
+
+def imagenet_classes(model: Any) -> list[str]:
+    """The synsets of a pretrained head, if it is one of ImageNet's."""
+    subset = infer_imagenet_subset(model)
+    return list(ImageNetInfo(subset).label_names()) if subset else []
 
 
 def preprocess(spec: Model, model: Any, whole_image: bool) -> Preprocess:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from layerscope.errors import InputError
-from layerscope.records import damaged
+from layerscope.storage.checkpoints import damaged
 
 State = dict[str, torch.Tensor]
 RAW = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
@@ -90,10 +90,13 @@ def _unwrap(content: object) -> State:
 
 
 def require_backbone(source: object, missing: list[str], foreign: list[str]) -> None:
-    for keys, fault in ((missing, "lacks or misshapes"), (foreign, "has, beyond the model's own,")):
+    for keys, fault in (
+        (missing, "are missing or have another shape"),
+        (foreign, "are not the model's"),
+    ):
         if keys:
             raise InputError(
-                f"{source} {fault} {len(keys)} backbone weights, such as `{sorted(keys)[0]}`. "
+                f"in {source}, {len(keys)} backbone weights {fault}, such as `{sorted(keys)[0]}`. "
                 "Check that `model` and its `args` describe the model that was saved."
             )
 

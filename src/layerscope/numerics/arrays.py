@@ -1,23 +1,29 @@
 """Checking, centring and moving arrays."""
 
 import math
-import sys
 from typing import Any, TypeAlias
 
 import numpy as np
+from array_api_compat import array_namespace, is_numpy_array, is_torch_array, to_device
 
 from layerscope.errors import CONSTANT, InputError, Undefined
 
 Array: TypeAlias = Any  # a NumPy array, or a torch tensor on a GPU
-OUTSIZED = 10.0
+OUTLIER_LENGTH = 10.0
+"""A vector is an outlier if it is this many times as long as the median one."""
 
 
 def namespace(x: Array) -> Any:
-    return np if isinstance(x, np.ndarray | np.generic) else sys.modules["torch"]
+    """NumPy or torch itself: the code here also uses functions that the array API lacks."""
+    return array_namespace(x, use_compat=False)
+
+
+def is_on_cpu_torch(x: Array) -> bool:
+    return is_torch_array(x) and x.device.type == "cpu"
 
 
 def host(x: Array) -> np.ndarray:
-    return np.asarray(x) if namespace(x) is np else x.cpu().numpy()
+    return np.asarray(x) if is_numpy_array(x) else to_device(x, "cpu").numpy()
 
 
 def beside(like: Array, x: Array) -> Array:
@@ -36,7 +42,7 @@ def single(x: Array) -> Array:
 
 
 def _is_ordinary(x: Array) -> bool:
-    """Finite, and of a size whose products float32 can hold. One quick pass tells most arrays."""
+    """Whether it is finite, and of a size whose products float32 can hold. One quick pass."""
     flat = x.reshape(-1)
     with np.errstate(over="ignore", invalid="ignore"):
         return 1e-6 < float(flat @ flat) / len(flat) < 1e6
@@ -44,7 +50,7 @@ def _is_ordinary(x: Array) -> bool:
 
 def as_real(x: Any, name: str) -> Array:
     """A user's array as finite float32 or float64 values, without loss."""
-    if hasattr(x, "detach"):
+    if is_torch_array(x):
         x = x.detach()
         x = x.float() if x.is_floating_point() and x.element_size() < 4 else x
         x = x if x.is_cuda else x.cpu().numpy()
@@ -115,7 +121,7 @@ def row_dots(x: Array, y: Array) -> Array:
 
 
 def some_rows(count: int, most: int) -> np.ndarray:
-    """A seeded choice, in order. The first rows of a file sorted by label would be one class."""
+    """A seeded random choice of rows. The first rows of a sorted file would all be one class."""
     return np.sort(np.random.default_rng(0).permutation(count)[:most])
 
 
@@ -123,13 +129,13 @@ def subset(x: Array, most: int) -> Array:
     return x if len(x) <= most else x[beside(x, some_rows(len(x), most))]
 
 
-def shuffled_features(x: Array) -> Array:
+def shuffled_features(x: Array, rng: np.random.Generator | None = None) -> Array:
     """Each column in its own random order: the same values, with no structure between them."""
-    columns = np.random.default_rng(0).permuted(np.ascontiguousarray(host(x).T), axis=1)
+    columns = (rng or np.random.default_rng(0)).permuted(np.ascontiguousarray(host(x).T), axis=1)
     return beside(x, np.ascontiguousarray(columns.T))
 
 
-def outsized(x: Array) -> np.ndarray:
+def is_outlier(x: Array) -> np.ndarray:
     """Which rows are more than ten times as long as the median row."""
     lengths = np.linalg.norm(host(x).astype(np.float64), axis=-1)
-    return lengths > OUTSIZED * (np.median(lengths) or np.inf)
+    return lengths > OUTLIER_LENGTH * (np.median(lengths) or np.inf)

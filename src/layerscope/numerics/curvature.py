@@ -23,7 +23,7 @@ def largest(product: Product, size: int, count: int) -> tuple[np.ndarray, np.nda
 def quadrature(
     product: Product, size: int, steps: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Nodes and weights of the spectral density, as one random vector of signs sees it (Lanczos).
+    """Nodes and weights of the spectral density, by Lanczos from one random vector of signs.
 
     Their weighted mean, times `size`, is Hutchinson's estimate of the trace.
     """

@@ -1,7 +1,8 @@
 """Estimates with 95% intervals, and the general ways to get one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,26 @@ class Estimate(NamedTuple):
         return cls(float(value), float(low), float(high), float(chance), note)
 
 
+@dataclass(frozen=True)
+class Pairs:
+    """A statistic of every two of L layers, as L x L matrices."""
+
+    value: np.ndarray
+    margin: np.ndarray | float = math.nan
+    chance: np.ndarray | float = math.nan
+    notes: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    within: tuple[float, float] = (0.0, 1.0)
+
+    @property
+    def numbers(self) -> np.ndarray:
+        """L x L x 4: value, low, high and chance."""
+        numbers = np.empty((*self.value.shape, 4))
+        numbers[..., 0], numbers[..., 3] = self.value, self.chance
+        numbers[..., 1] = np.maximum(self.value - self.margin, self.within[0])
+        numbers[..., 2] = np.minimum(self.value + self.margin, self.within[1])
+        return numbers
+
+
 def t95(freedom: int) -> float:
     from scipy.special import stdtrit  # slow to import, and the plain functions never need it
 
@@ -44,7 +65,10 @@ def mean_of(values: np.ndarray, chance: float = math.nan, note: str = "") -> Est
 
 
 def proportion(share: float, count: float, chance: float = math.nan, note: str = "") -> Estimate:
-    """A share of `count` trials, with Wilson's interval."""
+    """A share of `count` trials, with Wilson's interval.
+
+    SciPy's takes only a whole number of successes, and some shares here are means of accuracies.
+    """
     pull = Z95**2 / count
     centre = (share + pull / 2) / (1 + pull)
     margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from layerscope.numerics.arrays import Array, beside, centred, host, require_samples, row_dots
-from layerscope.numerics.intervals import split_half_margin
+from layerscope.numerics.intervals import Pairs, split_half_margin
 from layerscope.numerics.principal import principal
-from layerscope.pairs import Pairs
 
 Compare = Callable[[list["Subspace"]], np.ndarray]
 
@@ -55,7 +54,10 @@ class Truncation:
         needed = sizes[:, None] + sizes + 1
         value = np.where(needed <= count, compare(spaces), np.nan)
         notes = {
-            (a, b): f"{sizes[a]} and {sizes[b]} directions overlap by construction: use at least "
+            (
+                a,
+                b,
+            ): f"{sizes[a]} and {sizes[b]} directions must overlap: use at least "
             f"{needed[a, b]} samples, or at most {(count - 1) // 2} directions"
             for a, b in np.argwhere(needed > count)
         }

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import save
 
 from layerscope.errors import InputError
-from layerscope.files import atomic
 from layerscope.models.weights import weights_hash
-from layerscope.records import damaged
+from layerscope.storage.checkpoints import damaged
+from layerscope.storage.files import atomic
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Archive:
             1 < count <= epochs and not self._optimiser(count - 1).exists()
         ):
             raise InputError(
-                f"{self.checkpoint(count)} is missing, and training cannot go on from the one "
+                f"{self.checkpoint(count)} is missing, and training cannot resume from the one "
                 f"before. Restore it, or move the folder {self.folder} away to train this seed "
                 "again."
             )

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from layerscope.config.sections import Train
 from layerscope.data.samples import Samples
 from layerscope.models.preprocess import normalised
+from layerscope.settings.sections import Train
 
 ATTEMPTS = 10
 WIDEST = 4 / 3

@@ -9,14 +9,14 @@ import torch.distributed as dist
 from torch.nn import functional as F
 from tqdm import tqdm
 
-from layerscope.config.sections import Model, Train
 from layerscope.data.samples import Samples
-from layerscope.disk import require_space
 from layerscope.errors import InputError
 from layerscope.models import timm_models
 from layerscope.models.batches import batches
 from layerscope.models.weights import read_weights
-from layerscope.records import read_record
+from layerscope.settings.sections import Model, Train
+from layerscope.storage.checkpoints import read_record
+from layerscope.storage.disk import require_space
 from layerscope.training.archive import Archive
 from layerscope.training.feed import Feed, class_numbers
 

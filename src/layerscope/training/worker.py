@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from layerscope.config.sections import Model, Train
 from layerscope.data.samples import load_samples
 from layerscope.errors import InputError
-from layerscope.locking import in_use
+from layerscope.settings.sections import Model, Train
+from layerscope.storage.locking import in_use
 from layerscope.training.archive import Archive
 from layerscope.training.loop import fit
 

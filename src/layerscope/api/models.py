@@ -1,0 +1,175 @@
+"""Running the user's own model for `measure` and the Recorder, and leaving it as it was."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from layerscope.data.arrays import as_texts
+from layerscope.data.samples import Samples
+from layerscope.data.tokenising import Reader
+from layerscope.errors import InputError
+from layerscope.metrics.interface.running import Keys, Measurement
+from layerscope.metrics.interface.view import Row
+from layerscope.models import user_batches
+from layerscope.models.anatomy import context_length, unwrapped
+from layerscope.models.batches import Batch
+from layerscope.models.collecting import collect
+from layerscope.models.inspection import inspect
+from layerscope.models.loading import Loaded, configured_classes
+from layerscope.models.measured_model import MeasuredModel
+from layerscope.models.network import Network
+from layerscope.models.objective import SPARE_SAMPLES
+from layerscope.models.pooling import choose_poolings, require_tokens_to_average
+from layerscope.models.reading import Reading
+from layerscope.models.sample_draw import Draw, draw
+from layerscope.settings.base import checked
+from layerscope.settings.sections import Data
+from layerscope.storage.activations import Activations
+
+Names = Sequence[str | int] | str | int | None
+
+
+def rows(
+    measurement: Measurement,
+    models: Mapping[Any, Any],
+    chosen: Mapping[Any, Keys],
+    batches: Any = None,
+    data: Mapping[str, Any] | None = None,
+    tokenizer: Any = None,
+    pooling: Names = None,
+    classes: Iterable[Any] | None = None,
+    layers: Names = None,
+    samples: int = 1000,
+) -> list[Row]:
+    """`models` is the whole series, and `chosen` has the keys of those to measure."""
+    metric, first = measurement.metric, unwrapped(next(iter(models.values())))
+    if (batches is None) == (data is None) or (
+        data is None and {"task", "concepts"} & {*metric.needs}
+    ):
+        raise InputError(
+            "a model needs either `batches`, or a task or concepts as `data`, such as "
+            "data={'task': 'modular'}. `behaviour`, `controls` and `order` need the latter."
+        )
+    reader_for = partial(_reader, tokenizer)
+    prompts = None if data is None else reader_for(first).prompts(_prompt_data(data, metric.needs))
+    with undisturbed(*models.values()):
+        if metric.kind != "model":
+            drawn = prompts or draw(batches, samples)
+            moments = metric.kind == "tokens" or metric.also_tokens
+            return [
+                *measurement.of_series(
+                    [
+                        (keys, activations(models[number], drawn, pooling, layers, moments)[0])
+                        for number, keys in chosen.items()
+                    ]
+                )
+            ]
+        if pooling is not None or layers is not None:
+            raise InputError(
+                f"`{metric.name}` measures every block, and takes no `pooling` or `layers`."
+            )
+        count = measurement.settings.get("samples", 0)
+        spare = SPARE_SAMPLES if "loss" in metric.checks else 0
+        every = prompts or draw(batches, count + spare).as_samples()
+        stated = None if classes is None else as_texts(classes)
+        found, previous = [], None
+        earlier = [number for number in models if number not in chosen][
+            : list(models).index(next(iter(chosen)))
+        ]
+        for number in [*earlier[-1:], *chosen]:
+            previous = MeasuredModel(
+                partial(_as_loaded, models[number], stated),
+                prompts or every[:count],
+                reader_for,
+                number,
+                previous=previous,
+                spare=lambda: every[count:],
+            )
+            if number in chosen:
+                with torch.enable_grad():
+                    found += measurement.of_model(chosen[number], previous)
+        return found
+
+
+def activations(
+    model: Any,
+    samples: Draw | Samples,
+    pooling: Names,
+    layers: Names,
+    moments: bool,
+    where: str = "the model",
+) -> tuple[Activations, Network]:
+    if isinstance(samples, Samples):
+        reading = Reading.of(unwrapped(model), samples, as_names(layers))
+        poolings = choose_poolings(reading.network, True, as_names(pooling))
+        return reading.activations(samples, poolings, False), reading.network
+    network, identity = (
+        inspect(model, next(samples.batches(model)), as_names(layers)),
+        samples.identity,
+    )
+    poolings = choose_poolings(network, False, as_names(pooling))
+    stream = with_tokens_to_average(network, poolings, samples.batches(model))
+    found = collect(network, stream, poolings, identity.count, moments, where)
+    return Activations(found.pooled, identity, identity.labels, found.moments), network
+
+
+def as_names(given: Names) -> list[str] | None:
+    return None if given is None else [str(name) for name in np.atleast_1d(given)]
+
+
+def with_tokens_to_average(
+    network: Network, poolings: list[str], batches: Iterable[Batch]
+) -> Iterator[Batch]:
+    for batch in batches:
+        if batch.mask is not None:
+            require_tokens_to_average(network, poolings, int(batch.mask.sum(1).min()))
+        yield batch
+
+
+@contextmanager
+def undisturbed(*models: torch.nn.Module) -> Iterator[None]:
+    """Evaluation mode. Afterwards modes, `requires_grad` and random generators are as they were."""
+    modes = {module: module.training for model in models for module in model.modules()}
+    trained = {each: each.requires_grad for model in models for each in model.parameters()}
+    gpus = {parameter.device for parameter in trained if parameter.is_cuda}
+    # A graph that is already compiled would run without our hooks.
+    compiled = "torch._dynamo" in sys.modules
+    eager = torch.compiler.set_stance("force_eager") if compiled else nullcontext()
+    try:
+        with torch.random.fork_rng(devices=list(gpus)), user_batches.seeded(None), eager:
+            for model in models:
+                model.eval()
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        for parameter, requires_grad in trained.items():
+            parameter.requires_grad_(requires_grad)
+
+
+def _as_loaded(model: Any, classes: list[str] | None) -> Loaded:
+    """A head is taken to be trained if its classes are known, or if it is a language model's."""
+    model = unwrapped(model)
+    known = classes or configured_classes(model)
+    predicts_tokens = getattr(model, "get_output_embeddings", lambda: None)() is not None
+    return Loaded(model, bool(known) or predicts_tokens, known, bool(classes))
+
+
+def _prompt_data(given: Mapping[str, Any], needs: Sequence[str]) -> Data:
+    data = checked(Data, given, "data")
+    if data.source not in ("task", "concepts") or {"task", "concepts", "samples"} & {*needs} - {
+        data.source
+    }:
+        raise InputError(f"`data` with `{data.source}` does not apply to this metric.")
+    return data
+
+
+def _reader(tokenizer: Any, model: Any) -> Reader:
+    if tokenizer is None:
+        raise InputError("a task or concepts need the model's `tokenizer`.")
+    return Reader(tokenizer, context_length(model, tokenizer))

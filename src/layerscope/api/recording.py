@@ -1,0 +1,207 @@
+"""Taking activations from your own model, in your own program."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from operator import length_hint
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from layerscope.api.models import Names, activations, as_names, undisturbed, with_tokens_to_average
+from layerscope.api.recorded_series import RecordedSeries, weight_sketch
+from layerscope.api.rows import Layers
+from layerscope.errors import InputError
+from layerscope.models import user_batches
+from layerscope.models.anatomy import unwrapped
+from layerscope.models.batches import Batch
+from layerscope.models.collecting import collect
+from layerscope.models.inspection import inspect
+from layerscope.models.pooling import choose_poolings
+from layerscope.models.sample_draw import draw
+from layerscope.models.weights import weights_hash
+from layerscope.storage.activations import write_activations
+from layerscope.storage.series import Checkpoint
+
+
+def capture(
+    model: torch.nn.Module,
+    batches: Iterable[Any],
+    pooling: str | None = None,
+    layers: Names = None,
+) -> Layers:
+    """Run a model on some batches, and return each layer's activations.
+
+    The model runs in evaluation mode and without gradients, and is left as it was.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A timm or Hugging Face model, or your own.
+    batches : iterable
+        A DataLoader or any other iterable of batches, or one batch. A batch is a tensor, an
+        ``(inputs, labels)`` pair, or a dict of the model's arguments. An attention mask needs the
+        dict.
+    pooling : {"cls", "mean", "last"}, optional
+        How a sample's tokens become one vector: the class token, their mean, or the last real
+        token. The default is ``"cls"`` if the model has a class token, and ``"mean"`` otherwise.
+    layers : str, int or list, optional
+        Which layers to keep: names such as ``"block_03"``, block numbers, or the path of any
+        submodule. By default the embeddings, every block and the final norm.
+
+    Returns
+    -------
+    dict
+        ``{layer name: N x D float32 array}``, in order of depth. Rows are in the order of the
+        batches, or of the dataset if a DataLoader shuffles it. The attributes `sample_ids` and
+        `labels` follow the rows. Two captures are matched by their inputs when they are compared.
+
+    Examples
+    --------
+    >>> import timm, torch, layerscope as ls
+    >>> model = timm.create_model("vit_tiny_patch16_224", img_size=32, depth=2)
+    >>> layers = ls.capture(model, [torch.randn(8, 3, 32, 32)], pooling="mean")
+    >>> list(layers)
+    ['patch_embed', 'pos_embed', 'block_01', 'block_02', 'final_norm']
+    >>> layers["block_02"].shape
+    (8, 192)
+    """
+    indices, unsorted = _index_batches(batches)
+    seen: list[user_batches.UserBatch] = []
+
+    def placed() -> Iterator[Batch]:
+        start = 0
+        for batch in user_batches.read(batches, indices):
+            seen.append(replace(batch, inputs={}))
+            yield batch.placed(model, np.arange(start, start := start + len(batch.hashes)))
+
+    with undisturbed(model):
+        stream = placed()
+        first = next(stream, None)
+        if first is None:
+            raise InputError("there are no batches.")
+        network = inspect(model, first, as_names(layers))
+        chosen = choose_poolings(network, False, as_names(pooling))[:1]
+        room = first.size * length_hint(indices or batches, 1)
+        found = collect(
+            network, with_tokens_to_average(network, chosen, chain([first], stream)), chosen, room
+        )
+    pooled, identity = found.pooled[chosen[0]], user_batches.identity_of(seen)
+    if unsorted and indices and identity.ids:
+        order = sorted(range(identity.count), key=list(chain(*indices)).__getitem__)
+        identity = identity.take(order)
+        for name in pooled:
+            pooled[name] = pooled[name][order]
+    return Layers.of(pooled, identity, chosen[0])
+
+
+def _index_batches(batches: Any) -> tuple[list[list[Any]] | None, bool]:
+    """The dataset indices of a DataLoader's batches, and whether its rows must be sorted.
+
+    An order that varies from pass to pass is replaced by that of the dataset.
+    """
+    if not user_batches.has_indices(batches):
+        return None, False
+    first, second = (user_batches.index_batches(batches, seed) for seed in (0, 1))
+    sampler = getattr(batches.batch_sampler, "sampler", batches.batch_sampler)
+    by_epoch = hasattr(sampler, "set_epoch") and getattr(sampler, "shuffle", True)
+    shuffles = by_epoch or first != second
+    if shuffles and batches.batch_size:
+        return user_batches.in_batches(sorted(chain(*first)), batches), False
+    return first, shuffles
+
+
+class Recorder:
+    """Store a model's activations from inside your own training loop, one file per checkpoint.
+
+    A run with ``activations: "folder/*.h5"`` reads the files. Recording leaves the model's mode,
+    its gradients and the random state as they were. With several processes, record on one.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        The model that you train.
+    batches : iterable
+        As for `capture`. The Recorder keeps its own copy of a random draw from all the batches, so
+        every record sees the same samples, also after a restart.
+    folder : str or Path
+        Where the files go. The files of an earlier training are moved to a subfolder.
+    pooling : str or list, optional
+        One or more of ``"cls"``, ``"mean"`` and ``"last"``. By default all that suit the model.
+    layers : str, int or list, optional
+        As for `capture`.
+    token_moments : bool
+        Whether to store the covariances over tokens, which `token_covariance` and `spectrum` use.
+    samples : int
+        How many samples to draw.
+
+    Examples
+    --------
+    >>> import timm, torch, layerscope as ls
+    >>> model = timm.create_model("vit_tiny_patch16_224", img_size=32, depth=2)
+    >>> recorder = ls.Recorder(model, [torch.randn(8, 3, 32, 32)], "recorded")
+    >>> for epoch in range(2):
+    ...     print(recorder.record(epoch=epoch))  # and train for an epoch
+    recorded/epoch_000.h5
+    recorded/epoch_001.h5
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        batches: Iterable[Any],
+        folder: str | Path,
+        pooling: Names = None,
+        layers: Names = None,
+        token_moments: bool = True,
+        samples: int = 1000,
+    ) -> None:
+        if samples < 1:
+            raise InputError(f"`samples` must be at least 1, not {samples}.")
+        self.model = model
+        self.folder = Path(folder)
+        self.layers = as_names(layers)
+        self.token_moments = token_moments
+        self.pooling = as_names(pooling)
+        self._series = RecordedSeries(self.folder)
+        with undisturbed(model):
+            self._draw = draw(batches, samples)
+
+    def record(self, *, epoch: int | None = None, step: int | None = None) -> Path:
+        """Write the model's present activations to a file.
+
+        Parameters
+        ----------
+        epoch, step : int
+            How far training has come. Give one of the two. It names the file.
+
+        Returns
+        -------
+        Path
+            The file that was written.
+        """
+        number, unit = (epoch, "epoch") if step is None else (step, "step")
+        if number is None or None not in (epoch, step) or number < 0 or number % 1:
+            raise InputError("give either `epoch` or `step`, as a whole number from 0 up.")
+        now, identity = Checkpoint(int(number), unit), self._draw.identity
+        with undisturbed(self.model):
+            found, network = activations(
+                self.model, self._draw, self.pooling, self.layers, self.token_moments, now.name
+            )
+        weights = weights_hash(unwrapped(self.model).state_dict())
+        provenance: dict[str, Any] = {
+            "seed": 0,
+            "checkpoint": now.number,
+            "unit": now.unit,
+            "model": type(network.model).__name__,
+            "weights_sha256": weights,
+            "weight_sketch": weight_sketch(dict(network.model.named_parameters())),
+            "layers": {layer.name: layer.path for layer in network.layers},
+            "poolings": list(found.pooled),
+        }
+        self._series.make_room(now, identity, provenance)
+        path = self.folder / f"{now.name}.h5"
+        write_activations(path, found, weights, provenance)
+        return path

@@ -1,1 +1,0 @@
-"""Verdicts on the sources' claims, computed from the tables by rules that are fixed in advance."""

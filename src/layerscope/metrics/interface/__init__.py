@@ -1,0 +1,1 @@
+"""What every metric shares: how it is declared, what it is given, and how it is run."""

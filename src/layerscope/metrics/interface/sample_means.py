@@ -1,0 +1,49 @@
+"""Per-sample values gathered over batches, and turned into rows."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from layerscope.metrics.interface.view import Row, row
+from layerscope.numerics.intervals import Estimate, mean_of
+
+Key = tuple[str, str, tuple[tuple[str, int], ...]]
+
+
+class SampleMeans:
+    def __init__(self) -> None:
+        self._values: dict[Key, list[np.ndarray]] = defaultdict(list)
+        self._chances: dict[Key, list[np.ndarray]] = defaultdict(list)
+
+    def add(
+        self,
+        layer: str,
+        statistic: str,
+        values: torch.Tensor,
+        chance: torch.Tensor | float | None = None,
+        **keys: int,
+    ) -> None:
+        """`values` has one entry per sample."""
+        key = layer, statistic, tuple(keys.items())
+        self._values[key].append(values.double().cpu().numpy())
+        if chance is not None:
+            self._chances[key].append(np.atleast_1d(torch.as_tensor(chance).double().cpu().numpy()))
+
+    def rows(self, note: str = "") -> Iterator[Row]:
+        for key, parts in self._values.items():
+            values, chances = (_finite(each) for each in (parts, self._chances[key]))
+            chance = chances.mean() if len(chances) else math.nan
+            found = (
+                mean_of(values, chance, note)
+                if len(values)
+                else Estimate(math.nan, note="no sample has enough distinct tokens")
+            )
+            yield row(key[1], found, layer=key[0], **dict(key[2]))
+
+
+def _finite(parts: list[np.ndarray]) -> np.ndarray:
+    values = np.concatenate([[], *parts])
+    return values[np.isfinite(values)]

@@ -1,0 +1,78 @@
+"""What a metric is given, what it yields, and the loop over layers that most metrics use."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from layerscope.errors import Undefined
+from layerscope.numerics.arrays import Array
+from layerscope.numerics.intervals import Estimate
+from layerscope.numerics.parallel import side_by_side
+
+Row: TypeAlias = dict[str, Any]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class View:
+    """One pooling of one checkpoint. Each layer is N x D, and is read when it is asked for."""
+
+    layers: Mapping[str, Array]
+    ids: Sequence[str] = ()
+    labels: Sequence[str] | None = None
+    intervals: bool = True
+    memory: float = math.inf
+    """Bytes that a metric may fill with layers."""
+    shapes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """The shape of each layer, known without reading it."""
+    cyclic: bool = False
+    """For concepts: whether the samples' order closes into a ring."""
+    controls: Mapping[str, "View"] = field(default_factory=dict)
+    split: int = 0
+    """If two models are compared, how many of the layers are the first one's."""
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The labels as numbers from 0."""
+        if self.labels is None or len(set(self.labels)) < 2:
+            raise Undefined("the samples need two or more different labels")
+        return np.unique(self.labels, return_inverse=True)[1]
+
+
+def row(statistic: str, estimate: Estimate | float, **keys: Any) -> Row:
+    estimate = estimate if isinstance(estimate, Estimate) else Estimate(float(estimate))
+    return {**keys, "statistic": statistic, **estimate._asdict()}
+
+
+def attempt(compute: Callable[..., Estimate], *args: Any) -> Estimate:
+    """The value, or an empty estimate that says why there is none."""
+    try:
+        return compute(*args)
+    except Undefined as reason:
+        return Estimate(math.nan, note=str(reason))
+
+
+def per_layer(
+    layers: Mapping[str, T], statistics: Sequence[str], compute: Callable[[T], Iterable[Row]]
+) -> Iterator[Row]:
+    """The rows of each layer. If they are undefined, `statistics` stand empty with the reason."""
+    for name, rows in each_layer(layers, lambda layer: list(compute(layer))).items():
+        if isinstance(rows, Undefined):
+            rows = [row(each, Estimate(math.nan, note=str(rows))) for each in statistics]
+        yield from ({"layer": name, **each} for each in rows)
+
+
+def each_layer(layers: Mapping[str, Any], compute: Callable[[Any], T]) -> dict[str, T | Undefined]:
+    """What `compute` gives for each layer, or why it gives nothing."""
+
+    def attempted(name: str) -> T | Undefined:
+        try:
+            return compute(layers[name])
+        except Undefined as reason:
+            return Undefined(str(reason))  # without the traceback, which would keep the layer alive
+
+    like = next(iter(layers.values()), None)
+    return dict(zip(layers, side_by_side(attempted, layers, like), strict=True))

@@ -1,0 +1,143 @@
+"""Does the model actually solve the task? The value is its accuracy on held-out queries, for each
+number of examples (`shots`) in the prompt. Clusters in its activations mean little if this is at
+chance.
+
+The model's answer is the label whose tokens, all together, it finds most probable. Chance is what
+the same answers would score if the queries were shuffled, so a model that always gives one answer
+is at chance. The interval is Wilson's.
+"""
+
+import copy
+from collections.abc import Iterator
+from inspect import signature
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt
+
+from layerscope.data.tasks import Example, Task, controls, grouped, with_shots
+from layerscope.data.tokenising import Reader
+from layerscope.errors import InputError
+from layerscope.metrics.interface.declaration import Figure, Metric, MetricSettings
+from layerscope.metrics.interface.view import Row, row
+from layerscope.models.measured_model import MeasuredModel
+from layerscope.models.objective import logits_only_at
+from layerscope.numerics.intervals import proportion
+from layerscope.settings.base import Several
+from layerscope.storage.series import common_start
+
+
+class Settings(MetricSettings):
+    shots: Several[NonNegativeInt] | None = None
+    """The numbers of examples per label to try (0, 1, 2, 4, ... up to all)."""
+
+
+METRIC = Metric(
+    __name__,
+    "model",
+    (
+        Figure(
+            "accuracy_by_shots",
+            "in_context.shots",
+            "The model's accuracy on held-out queries, by the number of examples in its prompt.",
+            shows=("accuracy",),
+        ),
+    ),
+    Settings,
+    needs=("task",),
+)
+
+CACHED_TOKENS = 8192
+"""Per batch, since each query gets its own copy of the prefix's keys and values."""
+
+
+@torch.no_grad()
+def measure(measured: MeasuredModel, shots: list[int] | None) -> Iterator[Row]:
+    stored, model = measured.samples.facts["task"], measured.loaded.module
+    if not measured.loaded.has_head:
+        raise InputError(
+            "`behaviour` needs a language model's trained output layer, and this has none."
+        )
+    task = Task(
+        **stored
+        | {name: [tuple(pair) for pair in stored[name]] for name in ("examples", "queries")}
+    )
+    reader = measured.reader_for(model)
+    most = max(map(len, grouped(task.examples).values()))
+    counts = sorted(
+        {
+            min(count, most)
+            for count in shots or (0, most, *(2**i for i in range(most.bit_length())))
+        }
+    )
+    prompts = [("", with_shots(task, count).examples) for count in counts]
+    prompts += [
+        (name, controls(task)[name].shown) for name in ("shuffled_order", "shuffled_labels")
+    ]
+    truth = np.array([task.labels.index(label) for _, label in task.queries])
+    for control, examples in prompts:
+        answers = log_probabilities(model, reader, task, examples).argmax(axis=1)
+        # Answers that ignore the query agree with the truth this often, whatever their bias.
+        chance = (answers[:, None] == truth).mean()
+        right = int((answers == truth).sum())
+        found = proportion(right / len(truth), len(truth), chance, f"{right} of {len(truth)}")
+        yield row("accuracy", found, shots=len(examples), control=control)
+
+
+def candidates(reader: Reader, task: Task, examples: list[Example]) -> list[list[list[int]]]:
+    """The tokens of the whole prompt, for each query and each label."""
+    context, labels = task.context(examples)[0], task.labels
+    # If one label begins another, the shorter would always win unless the answer is closed.
+    nested = any(a != b and b.startswith(a) for a in labels for b in labels)
+    closing = task.template.split("{label}", 1)[1] + task.separator
+    end = (closing.rstrip(" ") or closing) if nested else ""
+    texts = [
+        [context + task.question(given) + label + end for label in labels]
+        for given, _ in task.queries
+    ]
+    return [reader.tokenizer(each, verbose=False)["input_ids"] for each in texts]
+
+
+def log_probabilities(
+    model: Any, reader: Reader, task: Task, examples: list[Example]
+) -> np.ndarray:
+    """Of each label's tokens, from the first in which the labels differ: queries x labels.
+
+    The prefix that all queries share is computed once, and logits only where a label is predicted.
+    """
+    tokens, device = candidates(reader, task, examples), model.device
+    reader.require_fit(max(len(each) for query in tokens for each in query))
+    starts = [max(len(common_start(query)), 1) for query in tokens]
+    shared = min(len(common_start([query[0] for query in tokens])), min(starts) - 1)
+    prefix = torch.tensor([tokens[0][0][:shared]], device=device)
+    # transformers is renaming this argument, model by model.
+    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+    cache = model.base_model(prefix, use_cache=True).get(keyword) if shared else None
+    shared = shared if hasattr(cache, "batch_repeat_interleave") else 0  # recurrent models
+
+    # Labels of one token share their input, so a query is then a single short sequence.
+    needs: dict[tuple[int, ...], list[tuple[int, int, int, int]]] = {}
+    for q, (query, start) in enumerate(zip(tokens, starts, strict=True)):
+        for label, ids in enumerate(query):
+            wanted = [(q, label, i - 1 - shared, ids[i]) for i in range(start, len(ids))]
+            needs.setdefault(tuple(ids[shared:-1]), []).extend(wanted)
+    scores = np.zeros((len(tokens), len(task.labels)))
+    inputs = [each for each in needs if needs[each]]
+    size = max(CACHED_TOKENS // len(tokens[0][0]), 1)
+    for batch in (inputs[i : i + size] for i in range(0, len(inputs), size)):
+        rows, queries, labels, positions, targets = np.array(
+            [(r, *need) for r, each in enumerate(batch) for need in needs[each]]
+        ).T
+        places, place = np.unique([rows, positions], axis=1, return_inverse=True)
+        padded = torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor(each) for each in batch], batch_first=True
+        )
+        if (past := copy.deepcopy(cache) if shared else None) is not None:
+            past.batch_repeat_interleave(len(batch))
+        with logits_only_at(model, *torch.tensor(places, device=device)):
+            logits = model(padded.to(device), **{keyword: past}).logits[0]
+        np.add.at(
+            scores, (queries, labels), logits.float().log_softmax(1)[place, targets].cpu().numpy()
+        )
+    return scores

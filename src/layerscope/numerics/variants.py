@@ -1,0 +1,29 @@
+"""The three variants of a layer on which participation ratio and separability are computed."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from layerscope.numerics.arrays import Array, beside, centred, is_outlier, uncentred
+
+T = TypeVar("T")
+SUFFIXES = ("", "_trimmed", "_raw")
+
+
+class Variant(NamedTuple):
+    x: Array
+    rows: np.ndarray
+    note: str = ""
+    is_centred: bool = False
+
+
+def in_variants(x: Array, compute: Callable[[Variant], T]) -> dict[str, T]:
+    """Centred without outliers (the default), uncentred without them, and uncentred with them."""
+    kept, whole = np.flatnonzero(~is_outlier(x)), np.arange(len(x))
+    note = f"{len(x) - len(kept)} outlier(s) left out" if len(kept) < len(x) else ""
+    usual = x[beside(x, kept)] if note else x
+    default = compute(Variant(centred(usual), kept, note, is_centred=True))
+    trimmed = compute(Variant(uncentred(usual), kept, note))
+    raw = compute(Variant(uncentred(x), whole)) if note else trimmed
+    return dict(zip(SUFFIXES, (default, trimmed, raw), strict=True))

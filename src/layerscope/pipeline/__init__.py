@@ -1,0 +1,1 @@
+"""All that only the workflow needs: its config, its plan, and its jobs."""

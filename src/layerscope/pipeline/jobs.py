@@ -1,0 +1,132 @@
+"""Running a stage as a job: its log, and one clear message when it fails."""
+
+import errno
+import io
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+from pydantic import validate_call
+
+from layerscope.errors import InputError
+from layerscope.storage import receipts
+from layerscope.storage.locking import in_use
+
+FAILED, FINISHED = "FAILED: ", "FINISHED\n"
+NO_ROOM = errno.ENOSPC, errno.EDQUOT
+DISK_FULL = "the disk is full. Free some space and run again; finished work is kept."
+
+
+class _LoggedOutput(io.TextIOBase):
+    """Writes to standard error and to the log. A full disk must not hide the message that says so.
+
+    It stands in for `sys.stdout`, so libraries may ask it whatever they ask of any text stream.
+    """
+
+    encoding = "utf-8"
+
+    def __init__(self, log: Path) -> None:
+        self.log = log
+        with suppress(OSError):
+            log.write_text("")
+
+    def write(self, text: str) -> int:
+        self.note(text)
+        return sys.stderr.write(text)
+
+    def note(self, text: str) -> None:
+        with suppress(OSError), self.log.open("a", encoding="utf-8") as file:
+            file.write(text)
+
+    def flush(self) -> None:
+        sys.stderr.flush()
+
+    def fileno(self) -> int:
+        return sys.stderr.fileno()
+
+    def writable(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call of a stage, and all that decides whether its output is current."""
+
+    stage: str
+    """A module of `layerscope.pipeline.stages`, and the function of that name in it."""
+    output: str
+    code: str
+    """A fingerprint of the code that it runs."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    inputs: Sequence[str] = ()
+    """The outputs of other jobs that it reads."""
+    sources: Sequence[str] = ()
+    """The user's files that it reads."""
+    watched: Any = None
+    """Anything else that its output depends on."""
+    advisory: dict[str, Any] = field(default_factory=dict)
+    """Arguments that are no part of the key: they change no output, or only repeat the above."""
+    after: Sequence[str] = ()
+    """Outputs that it waits for, but that are no part of the key."""
+    parts: Sequence[str] = ()
+    """Files and folders of work that it reuses piece by piece, unless the user forces it."""
+
+    def key(self) -> str:
+        settings = self.arguments, self.watched, self.code
+        return receipts.key_of(settings, self.sources, self.inputs)
+
+    def is_current(self) -> bool:
+        """A job that has never run is not, and no large file is read to learn that."""
+        output = Path(self.output)
+        return receipts.was_finished(output) and receipts.is_current(output, self.key())
+
+
+def run(job: Job, log: str, memory_mb: int | None = None) -> None:
+    """Every job comes this way. A failure ends the process, and the log names its cause."""
+    stage = getattr(import_module(f"layerscope.pipeline.stages.{job.stage}"), job.stage)
+    offered = {"code": job.code, "memory_mb": memory_mb}
+    taken = {name: offered[name] for name in offered.keys() & signature(stage).parameters.keys()}
+    output = _LoggedOutput(Path(log))
+    with in_use(), redirect_stdout(output):
+        try:
+            key = job.key()  # first, so that a file that changes meanwhile is noticed next time
+            # Each argument is converted to the type that the stage declares.
+            kept = validate_call(stage)(job.output, **job.arguments, **job.advisory, **taken)
+            receipts.write_receipt(Path(job.output), key, kept)
+        except Exception as error:
+            print(FAILED + _cause(error))
+            raise SystemExit(1) from error
+    output.note(FINISHED)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    reason: BaseException | None = error
+    while reason:
+        if isinstance(reason, OSError) and reason.errno in NO_ROOM:
+            return DISK_FULL
+        reason = reason.__context__
+    print(traceback.format_exc())
+    return f"{type(error).__name__}: {error}"
+
+
+def failures(logs: Path, since: float) -> list[str]:
+    """The causes that jobs have logged since that time, each once."""
+    causes = []
+    for log in sorted(logs.rglob("*.log")):
+        if log.stat().st_mtime >= since:
+            text = log.read_text("utf-8", "replace")
+            killed = (
+                f"the job {log.stem} was killed, which usually means that it ran out of memory."
+            )
+            if not text.endswith(FINISHED):
+                cause = text.partition(FAILED)[2].strip() or killed
+                causes.append(f"{log.relative_to(logs).parts[0].removesuffix('.log')}: {cause}")
+    return list(dict.fromkeys(causes))

@@ -1,0 +1,65 @@
+"""The files that the user brings, so that a change in any of them is noticed."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from layerscope.data.folders import list_images
+from layerscope.settings.sections import CONCEPTS, Data, Model
+from layerscope.storage.files import digest
+from layerscope.storage.hashes import KNOWN_HASHES, file_hashes, files_of
+
+
+def data_digest(data: Data) -> str:
+    """Of what the data holds, and not of where its files happen to be.
+
+    It is part of the name of a folder of checkpoints, so for images its value must never change.
+    """
+    paths = {
+        "texts": data.texts,
+        "task": data.task != "modular" and data.task,
+        "concepts": data.concepts not in CONCEPTS and data.concepts,
+        "classes": data.classes,
+    }
+    files = {key: Path(path).expanduser() for key, path in paths.items() if isinstance(path, str)}
+    formats = [path.suffix.lower() for path in files.values()]  # the suffix chooses the parser
+    if data.images:
+        root = Path(data.images).expanduser()
+        files |= {f"images/{name}": root / name for name in list_images(root).names}
+    if len(files) > 5000 and not KNOWN_HASHES.exists():
+        print(f"Reading {len(files):,} files once, to notice later changes.", file=sys.stderr)
+    choice = {"builtin", "dataset", *paths.keys() - files.keys()}
+    settings = data.model_dump(include=choice, exclude_none=True)
+    dataset = file_hashes(_dataset_files(data.dataset))
+    return digest(settings, formats, list(files), file_hashes(files.values()), dataset)
+
+
+def _dataset_files(name: str | None) -> list[Path]:
+    """Without the files that `datasets` itself adds to a folder when it is used."""
+    files = sorted(Path(name).expanduser().rglob("[!.]*")) if name else []
+    return [file for file in files if file.is_file() and not file.name.startswith("cache-")]
+
+
+def model_files(model: Model) -> list[str]:
+    """The model's own folder, and any file that its arguments name, such as `checkpoint_path`."""
+    folder = model.hf or re.sub(r"(?i)^local-dir:|.*", "", str(model.timm), count=1)
+    named = [Path(text).expanduser() for text in _texts_in(model.args) if names_a_file(text)]
+    is_local = folder and Path(folder).expanduser().is_dir()
+    return [*(files_of(Path(folder).expanduser()) if is_local else ()), *map(str, named)]
+
+
+def names_a_file(text: str) -> bool:
+    try:
+        return Path(text).expanduser().is_file()
+    except (OSError, RuntimeError):  # a text that cannot even be a path
+        return False
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)

@@ -1,0 +1,19 @@
+"""What a model and a checkpoint add to the key of the work that is done on one checkpoint."""
+
+from pathlib import Path
+
+from layerscope.settings.sections import Model
+from layerscope.storage.hashes import files_of
+from layerscope.storage.receipts import key_of
+from layerscope.storage.series import Checkpoint
+
+
+def model_key(model: Model, files: list[Path]) -> str:
+    """Of what decides the model's activations, whichever checkpoint it loads."""
+    return key_of(model.model_dump(exclude={"device", "trust_code", "classes"}), files)
+
+
+def checkpoint_key(checkpoint: Checkpoint) -> str:
+    """Of its place in the series and its content, wherever its files are."""
+    files = files_of(checkpoint.path) if checkpoint.path else []
+    return key_of((checkpoint.name, checkpoint.commit), files)

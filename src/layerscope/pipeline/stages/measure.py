@@ -1,0 +1,124 @@
+"""Reduce a run's stored activations to one metric's table."""
+
+import sys
+from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from layerscope.errors import InputError
+from layerscope.identity import labels_disagree, match
+from layerscope.metrics.interface.running import Measurement
+from layerscope.metrics.interface.view import Row
+from layerscope.reporting.summaries import gaps
+from layerscope.settings.resources import room_for_layers
+from layerscope.storage.activations import ActivationFile, open_activations, require_same_layers
+from layerscope.storage.receipts import key_of
+from layerscope.storage.row_cache import RowCache
+from layerscope.storage.tables import tidy, write_table
+
+
+def measure(
+    table: Path,
+    metric: str,
+    settings: dict[str, Any],
+    numbers: list[int | None],
+    intervals: bool,
+    device: str,
+    seeds: list[list[Path]],
+    cache: Path,
+    code: str,
+    memory_mb: int | None = None,
+) -> None:
+    """`metric` is a built-in metric's module, or the user's `module:function`."""
+    placed, read = _placer(device), count(1)
+
+    def place(layer: np.ndarray) -> Any:
+        bar.set_postfix_str(f"{next(read)} layers read", refresh=False)
+        bar.update(0)  # one large checkpoint can take minutes
+        return placed(layer)
+
+    def compute(files: list[Path]) -> list[Row]:
+        with ExitStack() as stack:
+            opened = [stack.enter_context(open_activations(file)) for file in files]
+            group = [(each.keys, each.activations.take(orders[each.path])) for each in opened]
+            return list(measurement.of_activations(group))
+
+    options: dict[str, Any] = {
+        "intervals": intervals,
+        "memory": room_for_layers(memory_mb),
+        "place": place,
+    }
+    if ":" in metric:
+        measurement = Measurement.of_function(_imported(metric), table.stem, settings, **options)
+    else:
+        measurement = Measurement.built_in(metric, settings, **options)
+    orders = _aligned([file for files in seeds for file in files], numbers)
+    chosen = ([file for file in files if file in orders] for files in seeds)
+    groups = [group for files in chosen for group in measurement.groups(files)]
+    row_cache, rows = RowCache(cache), []
+    for files in (bar := tqdm(groups, desc=table.stem, delay=10, mininterval=2, miniters=0)):
+        key = key_of((code, settings, intervals, [orders[file] for file in files]), files)
+        name = f"{files[0].parent.name}/{files[0].stem}"
+        rows += row_cache.rows(name, key, partial(compute, files))
+    if not rows:
+        raise InputError(
+            f"the metric `{table.stem}` does not apply: these activations hold no token positions."
+        )
+    found = tidy(rows)
+    print(f"{table}: {row_cache}", *gaps(str(table), found), sep="\n")
+    write_table(table, found)
+
+
+def _imported(reference: str) -> Any:
+    """The user's function, from the working directory first."""
+    module, _, name = reference.partition(":")
+    sys.path.insert(0, str(Path.cwd()))
+    sys.dont_write_bytecode = True  # Python would miss a quick edit that keeps the file's size
+    return getattr(import_module(module), name)
+
+
+def _aligned(files: list[Path], numbers: list[int | None]) -> dict[Path, list[int] | None]:
+    """The chosen files, each with the order that puts its rows beside those of the first file."""
+    orders = {}
+    with open_activations(files[0]) as first:
+        for file in files:
+            with open_activations(file) as stored:
+                order = _order_in_series(first, stored)
+                require_same_layers(first, stored)
+                if stored.keys["checkpoint"] in numbers:
+                    orders[file] = order
+    return orders
+
+
+def _order_in_series(first: ActivationFile, other: ActivationFile) -> list[int] | None:
+    sides = f"{first.provenance['source']} and {other.provenance['source']}"
+    pairing = match(first.identity, other.identity, sides)
+    if pairing.inputs_differ:
+        raise InputError(
+            f"{sides} were made from different inputs, but a series needs the same ones "
+            "throughout. Give each its own run, and name both under `compare`."
+        )
+    if pairing.order and labels_disagree(
+        first.labels, other.activations.take(pairing.order).labels
+    ):
+        raise InputError(
+            f"{sides} hold their samples in different orders, and the labels follow only one of "
+            "them. Give the labels as a table with the columns `sample_id` and `label`."
+        )
+    return pairing.order
+
+
+def _placer(device: str) -> Any:
+    if device == "cpu":
+        return np.asarray
+    import torch
+
+    from layerscope.models.devices import claim
+
+    return partial(torch.as_tensor, device=claim(device)[0])

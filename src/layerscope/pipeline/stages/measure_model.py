@@ -1,0 +1,58 @@
+"""Run a metric that needs the model itself, checkpoint by checkpoint."""
+
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from layerscope.data.samples import load_samples, sample_files
+from layerscope.metrics.interface.running import Measurement
+from layerscope.metrics.interface.view import Row
+from layerscope.models.commits import read_commits
+from layerscope.models.devices import claim
+from layerscope.models.measured_model import MeasuredModel
+from layerscope.pipeline.stages.keys import checkpoint_key, model_key
+from layerscope.settings.sections import Model
+from layerscope.storage.receipts import key_of
+from layerscope.storage.row_cache import RowCache
+from layerscope.storage.series import Checkpoint
+from layerscope.storage.tables import tidy, write_table
+
+
+def measure_model(
+    table: Path,
+    metric: str,
+    settings: dict[str, Any],
+    model: Model,
+    model_files: list[Path],
+    batch_size: int | None,
+    steps: list[tuple[int, Checkpoint, Checkpoint | None]],
+    spare: bool,
+    cache: Path,
+    code: str,
+) -> None:
+    row_cache = RowCache(cache)
+    commits, folder = read_commits(table.parents[1]), table.parents[1] / "cache"
+    model, samples = commits.model(model), load_samples(folder / "probe.json")
+    read = [folder / "probe.json", *[folder / "spare.json"] * spare]
+    data = key_of(None, [file for path in read for file in sample_files(path, load_samples(path))])
+    shared = model_key(model, model_files), model.classes, data, settings, code
+    device = lru_cache(lambda: claim(model.device)[0])
+    rows = []
+
+    def compute(seed: int, checkpoint: Checkpoint, before: Checkpoint | None) -> list[Row]:
+        others = partial(load_samples, folder / "spare.json")
+        measured = MeasuredModel.of_checkpoint(
+            model, checkpoint, samples, device(), batch_size, before, spare=others
+        )
+        keys = {"seed": seed, "checkpoint": checkpoint.number, "unit": checkpoint.unit}
+        return Measurement.built_in(metric, settings).of_model(keys, measured)
+
+    for seed, checkpoint, before in tqdm(steps, desc=table.stem, delay=10, mininterval=2):
+        checkpoint, before = commits.checkpoint(checkpoint), before and commits.checkpoint(before)
+        key = key_of((shared, checkpoint_key(checkpoint), before and checkpoint_key(before)))
+        name = f"seed_{seed}/{checkpoint.name}"
+        rows += row_cache.rows(name, key, partial(compute, seed, checkpoint, before))
+    print(f"{table}: {row_cache}")
+    write_table(table, tidy(rows))

@@ -1,0 +1,1 @@
+"""From tables to figures, findings and the report page."""

@@ -1,0 +1,205 @@
+"""Statistics against depth, time, rank, scale and distance."""
+
+import math
+from itertools import pairwise, product
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from layerscope.errors import Undefined
+from layerscope.reporting import summaries
+from layerscope.reporting.figures.canvas import (
+    Canvas,
+    curve,
+    depth_axis,
+    log_if_wide,
+    moment,
+    name_ticks,
+    plain_log,
+    pooling_name,
+    short,
+    time_axis,
+    title,
+)
+from layerscope.reporting.summaries import (
+    at_last,
+    block_mean,
+    layers_of,
+    left_out,
+    of,
+    over_seeds,
+    require_values,
+    why_undefined,
+)
+
+Panels = list[tuple[str, str]]
+"""Statistics and their axis labels."""
+
+
+def _poolings(table: pd.DataFrame) -> list[tuple[str, str | None, pd.DataFrame]]:
+    """A colour, a legend entry and the rows of each pooling."""
+    groups = list(table.groupby("pooling", sort=False))
+    return [
+        (f"C{i}", pooling_name(str(name)) or None, rows) for i, (name, rows) in enumerate(groups)
+    ]
+
+
+def _without_far_chance(rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """A line for a chance level far below would flatten the values. A title can say it instead."""
+    if rows["chance"].max() < rows["value"].min() - 0.25:
+        return rows.assign(chance=math.nan), f"chance at most {rows['chance'].max():.2f}"
+    return rows, ""
+
+
+def by_layer(canvas: Canvas, table: pd.DataFrame, panels: Panels, close_up: bool = False) -> None:
+    last, layers = at_last(table), layers_of(table)
+    shown = [(name, label) for name, label in panels if not of(last, name).empty]
+    for ax, (name, label) in zip(
+        canvas.panels(len(shown), 2 if len(shown) == 4 else 3), shown, strict=True
+    ):
+        rows, chance = _without_far_chance(of(last, name)) if close_up else (of(last, name), "")
+        if rows["value"].isna().all():
+            canvas.explain(ax, why_undefined(rows))
+            ax.set_title(label)
+            continue
+        for colour, entry, pooled in _poolings(rows):
+            curve(
+                ax, range(len(layers)), over_seeds(pooled, "layer").reindex(layers), colour, entry
+            )
+        depth_axis(ax, layers)
+        ax.set(ylabel=label, title=title(moment(rows), chance))
+        if (rows["value"].dropna() % 1 == 0).all():
+            ax.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        log_if_wide(ax, rows)
+    canvas.legend(table)
+
+
+def _mean_chance(rows: pd.DataFrame, x: str) -> pd.Series:
+    """Over all layers at each x, though they need not share their values of x."""
+    levels = rows.astype({x: float}).pivot_table("chance", x, "layer")
+    return levels.interpolate("index", limit_direction="both").mean(axis=1)
+
+
+def _line_per_layer(
+    canvas: Canvas,
+    groups: list[tuple[str, pd.DataFrame]],
+    x: str,
+    layers: list[str],
+    columns: int = 3,
+) -> list[tuple[Axes, pd.DataFrame]]:
+    """A panel for each (axis label, rows), with chance as the mean over layers."""
+    axes = canvas.panels(len(groups), columns)
+    colours = canvas.depth_colours(layers, axes)
+    for ax, (label, rows) in zip(axes, groups, strict=True):
+        for layer, own in rows.groupby("layer", sort=False):
+            line = over_seeds(own, x).sort_index()
+            curve(
+                ax,
+                line.index,
+                line,
+                colours[str(layer)],
+                chance=False,
+                alpha=0.1,
+                marker="",
+                linewidth=1,
+            )
+        chance = _mean_chance(rows, x)
+        if len(chance):
+            ax.plot(chance.index.to_numpy(float), chance, color="0.3", linestyle=":", gid="chance")
+        ax.set(ylabel=label, title=pooling_name(rows["pooling"].iloc[0]))
+        log_if_wide(ax, rows.assign(chance=rows[x].map(chance).astype(float)))
+    canvas.legend(groups[0][1])
+    return list(zip(axes, (rows for _, rows in groups), strict=True))
+
+
+def _split(table: pd.DataFrame, panels: Panels) -> list[tuple[str, pd.DataFrame]]:
+    groups = [
+        (label, rows)
+        for name, label in panels
+        for _, rows in of(table, name).groupby("pooling", sort=False)
+        if rows["value"].notna().any()
+    ]
+    if not groups:
+        raise Undefined(why_undefined(table))
+    return groups
+
+
+def by_checkpoint(
+    canvas: Canvas, table: pd.DataFrame, panels: Panels, close_up: bool = False
+) -> None:
+    shown = table[table["statistic"].isin(dict(panels))]
+    shown, chance = _without_far_chance(shown) if close_up else (shown, "")
+    groups = _split(shown, panels)
+    for ax, rows in _line_per_layer(
+        canvas, groups, "checkpoint", layers_of(table), 2 if len(groups) == 4 else 3
+    ):
+        time_axis(ax, rows)
+        ax.set_title(title(ax.get_title(), chance))
+
+
+def spectra(canvas: Canvas, table: pd.DataFrame) -> None:
+    groups = _split(at_last(table), [("variance_share", "Share of variance")])
+    for ax, rows in _line_per_layer(canvas, groups, "rank", layers_of(table)):
+        ax.set(
+            xscale="log",
+            yscale="log",
+            xlabel="Rank of the direction",
+            title=title(ax.get_title(), moment(rows)),
+        )
+        plain_log(ax.xaxis)
+        plain_log(ax.yaxis)
+
+
+def scale(canvas: Canvas, table: pd.DataFrame) -> None:
+    groups = _split(at_last(table), [("dimension_scale", "TwoNN dimension")])
+    groups = [(label, rows.dropna(subset="value")) for label, rows in groups]
+    for ax, rows in _line_per_layer(canvas, groups, "samples", layers_of(table)):
+        ax.set(
+            xscale="log", xlabel="Samples per estimate", title=title(ax.get_title(), moment(rows))
+        )
+        plain_log(ax.xaxis)
+
+
+def by_distance(canvas: Canvas, table: pd.DataFrame) -> None:
+    groups = _split(at_last(table), [("coupling_at_distance", "Correlation of tokens")])
+    for ax, rows in _line_per_layer(canvas, groups, "distance", layers_of(table)):
+        ax.set(xlabel="Distance between them, in patches or tokens", title=moment(rows))
+
+
+def mean_by_checkpoint(canvas: Canvas, table: pd.DataFrame, statistic: str, label: str) -> None:
+    [ax], pairs = canvas.panels(1), of(table, statistic)
+    if (means := block_mean(pairs))["value"].isna().all():
+        raise Undefined("no two blocks have a value at every checkpoint")
+    for colour, entry, rows in _poolings(means):
+        line = over_seeds(rows, "checkpoint")
+        curve(ax, line.index, line, colour, entry)
+    time_axis(ax, table)
+    ax.set(ylabel=label, title=f"mean over pairs of blocks\n{left_out(pairs)}".strip())
+    canvas.legend(table)
+
+
+def adjacent(canvas: Canvas, table: pd.DataFrame, statistic: str, label: str) -> None:
+    [ax], layers = canvas.panels(1, size=(3.4, 3.0)), layers_of(table)
+    if len(layers) < 2:
+        raise Undefined("there is only one layer")
+    rows = require_values(summaries.adjacent(at_last(of(table, statistic))))
+    rows, chance = _without_far_chance(rows)
+    for colour, entry, pooled in _poolings(rows):
+        line = over_seeds(pooled, "layer").reindex(layers[1:])
+        curve(ax, range(len(layers) - 1), line, colour, entry)
+    name_ticks(ax.xaxis, [f"{short(a)}-{short(b)}" for a, b in pairwise(layers)])
+    ax.set(xlabel="Adjacent layers", ylabel=label, title=title(moment(rows), chance))
+    canvas.legend(table)
+
+
+def training(canvas: Canvas, table: pd.DataFrame) -> None:
+    for ax, name in zip(canvas.panels(2), ("loss", "accuracy"), strict=True):
+        splits = {"train": "training (augmented)", "val": "validation"}
+        lines = product(table.groupby("pooling", sort=False), splits.items())
+        for i, ((run, rows), (split, entry)) in enumerate(lines):
+            line = over_seeds(of(rows, f"{split}_{name}"), "checkpoint")
+            curve(ax, line.index, line, f"C{i}", title(str(run), entry))
+        time_axis(ax, table)
+        ax.set_ylabel(name.capitalize())
+    canvas.legend(table)

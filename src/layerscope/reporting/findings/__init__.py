@@ -1,0 +1,1 @@
+"""Verdicts on the sources' claims, computed from the tables."""

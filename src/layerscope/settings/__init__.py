@@ -1,0 +1,1 @@
+"""The sections of a config that the library reads too. They import no numerical package."""

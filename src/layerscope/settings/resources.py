@@ -1,0 +1,18 @@
+"""The threads and memory that the running job may use."""
+
+import os
+
+
+def threads() -> int:
+    """Snakemake sets this variable to the job's threads."""
+    return int(os.environ.get("OMP_NUM_THREADS", "1"))
+
+
+def room_for_layers(megabytes: int | None) -> float:
+    """The bytes that a metric may fill with layers: half of the job's memory.
+
+    A job that was given no `mem_mb` takes the same share of the machine's memory as of its cores.
+    """
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    share = min(threads() / (os.cpu_count() or 1), 1)
+    return (1e6 * megabytes if megabytes else share * machine) / 2

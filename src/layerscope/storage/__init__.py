@@ -1,0 +1,1 @@
+"""Files on disk: activations, tables and checkpoints, and whether each is current."""

@@ -1,0 +1,84 @@
+"""The tidy CSV tables: one row per value."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from layerscope.errors import InputError
+from layerscope.storage.files import atomic
+
+KEYS = ["seed", "checkpoint", "unit", "pooling"]
+LAYERS = ["layer", "layer_a", "layer_b"]
+VALUES = ["statistic", "value", "low", "high", "chance", "note"]
+TEXTS = [
+    "unit",
+    "pooling",
+    *LAYERS,
+    "statistic",
+    "note",
+    "pairing",
+    "label",
+    "sample_id",
+    "control",
+    "detail",
+    "figure",
+    "test",
+]
+PLACES = [*KEYS, *LAYERS, "statistic", "seed_b", "checkpoint_b", "control", "rank", "head"]
+PLACES += ["samples", "shots", "distance", "example", "row", "column", "x"]
+"""The columns that tell one value of a run from another."""
+SEVERAL_RUNS = (
+    "this table holds rows of several runs, and the figure would average them into one curve. Add "
+    "a column that names the run, and pass its name as `hue` to `layerscope.plot`."
+)
+# A spreadsheet would run these as formulas. It shows a leading apostrophe's text as it is.
+FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")
+
+
+def tidy(rows: Iterable[dict[str, Any]] | pd.DataFrame) -> pd.DataFrame:
+    table = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(list(rows))
+    layers = [name for name in LAYERS if name in table] or ["layer"]
+    extra = [name for name in table if name not in KEYS + LAYERS + VALUES]
+    table = table.reindex(columns=KEYS + layers + VALUES + extra)
+    table["checkpoint"] = table["checkpoint"].astype("Int64")
+    for name in table.columns.intersection(TEXTS):
+        table[name] = table[name].astype(object).fillna("")
+    return table
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    guarded = {name: _replaced(table[name], FORMULA, "'") for name in TEXTS if name in table}
+    with atomic(path) as scratch:
+        # The byte order mark makes Excel read UTF-8. Tables in plain ASCII do without it.
+        text = table.assign(**guarded).to_csv(index=False, float_format="%.9g", lineterminator="\n")
+        scratch.write_text(text, encoding="utf-8" if text.isascii() else "utf-8-sig", newline="")
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    types: dict[str, Any] = dict.fromkeys(TEXTS, object) | {"checkpoint": "Int64"}
+    table = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=[""], low_memory=False)
+    guard = re.compile(r"^'(?='*[=+\-@\t\r])")
+    return table.assign(
+        **{name: _replaced(table[name].fillna(""), guard, "") for name in TEXTS if name in table}
+    )
+
+
+def require_one_run(table: pd.DataFrame) -> None:
+    """Refuse rows that were joined from several runs, which a figure would average as one."""
+    places = table[[name for name in PLACES if name in table]]
+    if "y" in table:  # a scatter plot may well have two points for one sample
+        places = places[table["y"].isna() & table["value"].notna()]
+    if places[places["statistic"] != "hessian_density"].duplicated().any():
+        raise InputError(SEVERAL_RUNS)
+
+
+def _replaced(column: pd.Series, pattern: re.Pattern[str], text: str) -> pd.Series:
+    changes = {
+        cell: pattern.sub(text, cell)
+        for cell in column.unique()
+        if isinstance(cell, str) and pattern.match(cell)
+    }
+    return column.map(lambda cell: changes.get(cell, cell)) if changes else column
