@@ -66,7 +66,8 @@ def plot(
     """
     if not isinstance(table, pd.DataFrame) or table.empty:
         raise InputError("`plot` takes a DataFrame with at least one row, as `measure` returns.")
-    rows = tidy(table if "statistic" in table else _from_matrix(table)).reset_index(drop=True)
+    given: Any = (table if "statistic" in table else _from_matrix(table)).to_dict("records")
+    rows = tidy(given)
     if figure is not None and figure not in FIGURES:
         raise unknown("figure", figure, FIGURES)
     settings = checked(Look, look, "plot").model_dump()

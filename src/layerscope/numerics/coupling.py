@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from layerscope.numerics.arrays import Array, double, is_on_cpu_torch, namespace, single
 from layerscope.numerics.parallel import side_by_side
 
-CHUNK = 2**19
+CHUNK = 2**20
 SHARES = 8
 
 
@@ -33,9 +33,11 @@ class TokenSums:
 
     def add(self, y: Array) -> None:
         """Add the samples that `from_pilot` gave. Each token of `y` is centred in place."""
-        size, _, width = y.shape
-        self.tokens += y.sum(axis=1)
-        means = y.mean(axis=2)
+        (size, count, width), xp = y.shape, namespace(y)
+        # As products, these two sums take a third of the time.
+        ones = xp.ones(max(count, width), dtype=y.dtype, device=y.device)
+        self.tokens += ones[:count] @ y
+        means = (y.reshape(-1, width) @ ones[:width]).reshape(size, count) / width
         y -= means[..., None]
         add_square(self.products, y.reshape(size, -1))
         self.offsets += width * means @ means.T
@@ -102,12 +104,14 @@ def token_covariance(tokens: Array, center: str) -> Array:
             sums.add(single(y if scale == 1 else y / scale))
         return sums
 
+    def finish(shares: list[TokenSums]) -> Array:
+        means = (sum(vars(each)[name] for each in shares) / count for name in vars(shares[0]))
+        mean, scatter = covariance_parts(double(pilot) / scale, TokenSums(*means), center)
+        return (mean @ mean.T + centred_scatter(scatter, center)) * scale**2 / (width - 1)
+
+    # The last small products stay on one thread too, since BLAS's own would spin on after them.
     shares = side_by_side(share, range(min(SHARES, -(-count // step))), tokens[:step])
-    means = TokenSums(
-        *(sum(vars(each)[name] for each in shares) / count for name in vars(shares[0]))
-    )
-    mean, scatter = covariance_parts(double(pilot) / scale, means, center)
-    return (mean @ mean.T + centred_scatter(scatter, center)) * scale**2 / (width - 1)
+    return side_by_side(finish, [shares], tokens[:step])[0]
 
 
 def coupling(covariance: Array) -> Array:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from layerscope.errors import InputError
@@ -38,15 +40,25 @@ SEVERAL_RUNS = (
 FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")
 
 
-def tidy(rows: Iterable[dict[str, Any]] | pd.DataFrame) -> pd.DataFrame:
-    table = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(list(rows))
-    layers = [name for name in LAYERS if name in table] or ["layer"]
-    extra = [name for name in table if name not in KEYS + LAYERS + VALUES]
-    table = table.reindex(columns=KEYS + layers + VALUES + extra)
-    table["checkpoint"] = table["checkpoint"].astype("Int64")
-    for name in table.columns.intersection(TEXTS):
-        table[name] = table[name].astype(object).fillna("")
-    return table
+def tidy(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
+    """Column by column, which on a small table is several times as fast as pandas' own way."""
+    rows = list(rows)
+    given = dict.fromkeys(chain.from_iterable(rows))
+    layers = [name for name in LAYERS if name in given] or ["layer"]
+
+    def column(name: str) -> Any:
+        cells = [row.get(name) for row in rows]
+        if name in TEXTS:
+            texts = np.array(
+                ["" if cell is None or cell != cell else cell for cell in cells], object
+            )
+            return pd.Series(texts, dtype=object, copy=False)
+        if name == "checkpoint":
+            return pd.array(cells, "Int64")
+        return np.array([np.nan if cell is None else cell for cell in cells])
+
+    names = dict.fromkeys([*KEYS, *layers, *VALUES, *given])
+    return pd.DataFrame({name: column(name) for name in names}, copy=False)
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
