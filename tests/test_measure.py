@@ -156,7 +156,8 @@ def measured(name, change=lambda x: x, rows=slice(None)):
     }
     is_series = name in METRICS and METRICS[name].kind == "series"
     source = [layers, {key: x**3 for key, x in layers.items()}] if is_series else layers
-    return ls.measure(source, name, labels=LABELS[rows], **SETTINGS.get(name, {}))
+    labels = None if callable(name) else LABELS[rows]
+    return ls.measure(source, name, labels=labels, **SETTINGS.get(name, {}))
 
 
 @pytest.mark.parametrize("name", [name for name in EVERY_KIND if name not in ("order", "tsne")])
@@ -255,6 +256,13 @@ def test_a_series_of_labels_is_joined_by_its_index():
         ((LAYERS, "svcca"), {"variance": 2}, "less than or equal to 1"),
         ((LAYERS, "probe"), {}, "two different labels"),
         ((LAYERS, "probe"), {"labels": LABELS[1:]}, "each of the 90 samples"),
+        (
+            (LAYERS, "probe"),
+            {"labels": np.where(LABELS, LABELS, np.nan)},
+            "30 of the labels are missing",
+        ),
+        ((LAYERS, distance), {"labels": LABELS}, "an argument that is called `labels`"),
+        ((torch.nn.Linear(2, 2), "cka"), {"batches": ["a text"]}, "Tokenize it first"),
         ((LAYERS, "attention"), {}, "runs the model"),
         ((LAYERS, "stability"), {}, "Give a series"),
         ((LAYERS, "controls"), {}, "a task"),
@@ -268,3 +276,13 @@ def test_a_series_of_labels_is_joined_by_its_index():
 def test_mistakes_are_named(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         ls.measure(*arguments, **options)
+
+
+def test_several_arrays_are_layers_unless_the_metric_is_of_a_series():
+    assert list(ls.measure([X, 2 * X], "twonn")["layer"]) == ["0", "1"]
+    assert values(ls.measure({0: X, 9: 2 * X}, "stability"), "first_to_last") == pytest.approx(1)
+
+
+def test_continuous_labels_are_no_classes():
+    [row] = ls.measure(X, "probe", labels=X[:, 0]).itertuples()
+    assert np.isnan(row.value) and "form no classes" in row.note

@@ -139,3 +139,9 @@ def test_mistakes_are_named_before_any_job(here, metric, message):
         StudyPlan(
             check({"runs": {"a": {"activations": "a.npz", "metrics": metric}}})
         ).check_inputs()
+
+
+@pytest.mark.parametrize("given", [np.arange(120) % 12, X[:, 0], np.array(["07", "7"] * 60)])
+def test_labels_keep_their_values(given):
+    table = ls.measure(X, lambda x, labels: np.array_equal(labels, given), labels=given)
+    assert list(table["value"]) == [1]

@@ -43,7 +43,8 @@ def test_hue_separates_runs_of_different_depth():
     ax = ls.plot(joined, hue="run")
     assert [tick.get_text() for tick in ax.get_xticklabels()] == ["1", "2", "3", "norm"]
     np.testing.assert_array_equal(curves(ax)["large"], large["value"])
-    np.testing.assert_array_equal(curves(ax)["small"], np.insert(small["value"], 2, np.nan))
+    np.testing.assert_array_equal(curves(ax)["small"], small["value"])
+    assert list(ax.lines[0].get_xdata()) == [0, 1, 3]
     with pytest.raises(ValueError, match="pass its name as `hue`"):
         ls.plot(joined.assign(checkpoint=5))
 
@@ -64,6 +65,7 @@ def test_a_matrix():
         ax = ls.plot(matrix, ax)
         np.testing.assert_array_equal(ax.images[0].get_array(), matrix)
         assert ax.figure.axes[-1].get_ylabel() == "CKA"
+        assert ax.get_xlabel() == "Layer of the second model"
 
 
 def test_the_rows_decide_the_figure(here):
@@ -85,3 +87,19 @@ def test_results_and_help_read_well():
     text = pydoc.render_doc(ls, renderer=pydoc.plaintext)
     assert all(f"{name}(" in text for name in ls.__all__)
     assert len(ls.list_metrics()) >= 27 and ls.list_metrics()["question"].str.len().max() < 110
+
+
+def test_layers_are_in_order_of_depth_however_the_rows_are():
+    table = ls.measure(layers(4, 3), "twonn")
+    assert list(ls.plot(table.sort_values("value")).lines[0].get_ydata()) == list(table["value"])
+    ax = ls.plot(table.assign(run=list("ababa")), hue="run")
+    assert [tick.get_text() for tick in ax.get_xticklabels()] == ["1", "2", "3", "4", "norm"]
+    pairs = ls.measure(layers(2, 3), "cka")
+    shown = ls.plot(pairs.sort_values("value")).images[0].get_array()
+    np.testing.assert_array_equal(shown.ravel(), values(pairs, "cka"))
+
+
+def test_a_run_that_finds_no_axes_is_not_dropped_in_silence():
+    table = ls.measure(layers(2, 3), "cka")
+    with pytest.warns(UserWarning, match="2 panels"):
+        ls.plot(pd.concat([table.assign(run=1), table.assign(run=2)]), plt.gca(), hue="run")

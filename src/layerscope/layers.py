@@ -7,10 +7,24 @@ from typing import Any, TypeVar
 from layerscope.errors import unknown
 
 T = TypeVar("T")
+OUTSIDE_BLOCKS = {"embed": -1, "patch_embed": -1, "pos_embed": -1, "final_norm": 1}
 
 
 def block_name(number: int) -> str:
     return f"block_{number:02d}"
+
+
+def depth_key(name: str) -> tuple[int, list[Any]]:
+    """Sorts the embeddings first, the final norm last, and numbers in numeric order."""
+    parts = [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+    return OUTSIDE_BLOCKS.get(name, 0), parts
+
+
+def by_depth(layers: Iterable[str]) -> list[str]:
+    """The distinct names, sorted if they are all ours. Other names keep their order."""
+    names = list(dict.fromkeys(layers))
+    ours = all(name in OUTSIDE_BLOCKS or re.fullmatch(r"block_\d+", name) for name in names)
+    return sorted(names, key=depth_key) if ours else names
 
 
 def blocks(layers: Iterable[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """The user's arrays as activations: checked, on one device, and with their rows paired."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,9 @@ from layerscope.identity import Identity, match
 from layerscope.metrics.interface.declaration import Metric
 from layerscope.numerics.arrays import Array, as_matrix, as_real, beside, host
 from layerscope.storage.activations import Activations
+
+MISSING = "nan", "<NA>", "NaT"
+"""How NumPy and pandas print a missing value."""
 
 
 def paired(
@@ -30,17 +33,18 @@ def paired(
 
 
 def as_activations(
-    sides: Sequence[Any], metric: Metric, labels: Iterable[Any] | None, how: Match, cyclic: bool
+    sides: Mapping[str, Any], metric: Metric, labels: Iterable[Any] | None, how: Match, cyclic: bool
 ) -> tuple[list[Activations], str]:
-    """Each side is one array, or a mapping of them: a checkpoint, or the other model."""
-    named = [side if isinstance(side, Mapping) else {"x": side} for side in sides]
+    """Each side is one array, or a mapping of them. Its key says in an error which side it is."""
+    places = list(sides)
+    named = [side if isinstance(side, Mapping) else {"x": side} for side in sides.values()]
     if not all(named):
         raise InputError("layers must be a dict of one or more N x D arrays, by name.")
     if metric.kind == "series" and any(side.keys() != named[0].keys() for side in named):
         raise InputError("every checkpoint of a series must have the same layers.")
 
     def title(i: int, name: Any) -> str:
-        return f"{name!r} of argument {i + 1}" if len(named) > 1 else repr(name)
+        return f"{name!r}{places[i]}"
 
     given = {title(i, name): x for i, side in enumerate(named) for name, x in side.items()}
     of_tokens = metric.kind == "tokens" or (
@@ -68,6 +72,12 @@ def _label_texts(labels: Any, first: Any, identity: Identity) -> list[str]:
     values = np.asarray(labels.tolist() if hasattr(labels, "tolist") else list(labels), object)
     if values.shape not in ((identity.count,), (identity.count, 1)):
         raise InputError(f"`labels` must hold one label for each of the {identity.count} samples.")
+    if missing := sum(
+        label is None or str(label) in MISSING
+        for label in values.ravel()
+        if not isinstance(label, str)
+    ):
+        raise InputError(f"{missing} of the labels are missing. Leave out those samples.")
     if hasattr(labels, "to_frame") and hasattr(first, "columns"):
         own = identity_of(labels.to_frame())
         order = own and match(identity, own, "the arrays and `labels`").order

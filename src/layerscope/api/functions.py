@@ -306,7 +306,8 @@ def token_covariance(tokens: Any, center: str = "features") -> np.ndarray:
     tokens : array
         One sample's T x D tokens, or N x T x D for the mean over N samples.
     center : {"features", "tokens"}
-        Subtract each token's own mean, or the mean token.
+        ``"features"`` subtracts from each token its mean over the features. ``"tokens"`` subtracts
+        the mean over the token positions.
 
     Returns
     -------
@@ -401,7 +402,7 @@ def _frame(
 
     index = pd.Index(list(layers))
     frame = pd.DataFrame(values, index, list(other) if other else index.copy())
-    frame.attrs["statistic"] = statistic
+    frame.attrs.update(statistic=statistic, two_models=other is not None)
     if pairing:
         frame.attrs["pairing"] = frame.columns.name = pairing
     return frame

@@ -46,11 +46,12 @@ def measure(
     source : array, dict of arrays, model, or a series of these
         One N x D array, or ``{layer name: N x D}`` as `capture` returns. Arrays may be NumPy, torch
         or pandas. `token_covariance` takes N x T x D arrays. A PyTorch model is run on `batches`
-        or `data`. A series of checkpoints is ``{number: layers}``, ``{number: model}``, or a list.
+        or `data`. A series of checkpoints is ``{number: layers}``, ``{number: model}``, or a list
+        of those.
     metric : str or function
         A name from `list_metrics`, or your own function. ``f(x)`` is called for each layer,
-        ``f(x, y)`` for each pair of layers, and ``f(x, labels)`` for each layer with the classes
-        as integers. It must return one number.
+        ``f(x, y)`` for each pair of layers, and ``f(x, labels)`` for each layer with the
+        labels as an array. It must return one number.
     labels : sequence, optional
         The label of each row of the arrays. By default, those that `capture` found in the batches.
     other : array or dict of arrays, optional
@@ -71,7 +72,8 @@ def measure(
         The metric's settings, as in a config. If `source` is a model, also:
 
         - `batches`: its inputs, as for `capture`.
-        - `samples`, `pooling` and `layers`: as for `Recorder`.
+        - `samples`, `pooling` and `layers`: as for `Recorder`. The metrics of kind ``model`` take
+          only `samples`.
         - `data` and `tokenizer`: a task or concepts in place of `batches`, such as
           ``data={"task": "modular"}``.
         - `classes`: the label that each output of the model's head stands for. Without it,
@@ -106,7 +108,9 @@ def measure(
     >>> bool(row["chance"] < row["low"] < row["value"] < row["high"])
     True
     """
-    series = _as_series(source)
+    series = _as_series(
+        source, is_of_series=getattr(METRICS.get(str(metric)), "kind", "") == "series"
+    )
     is_model = hasattr(next(iter(series.values())), "named_modules")
     options = {name: keywords[name] for name in MODEL_OPTIONS if is_model and name in keywords}
     given = _own_settings(metric, keywords, options) | dict(settings or {})
@@ -119,7 +123,14 @@ def measure(
     if kind == "series" and None in series:
         raise InputError(f"`{name}` compares checkpoints. Give a series, as {{number: layers}}.")
     if other is not None and (kind != "pairs" or is_model or len(series) > 1):
-        raise InputError("`other` needs a metric of pairs, and the layers of one checkpoint.")
+        raise InputError(
+            "`other` needs a metric of pairs, and one checkpoint's arrays on each side. To compare "
+            "two models, `capture` each of them first."
+        )
+    if callable(metric) and labels is not None and "labels" not in measurement.metric.checks:
+        raise InputError(
+            f"`labels` reach `{name}` only if it has an argument that is called `labels`."
+        )
     if is_model:
         from layerscope.api import models
 
@@ -129,7 +140,8 @@ def measure(
     elif kind == "model":
         raise InputError(f"`{name}` runs the model: use measure(model, {name!r}, batches=...).")
     else:
-        sides = [*series.values(), *([] if other is None else [other])]
+        sides = {"" if n is None else f" at {unit} {n}": each for n, each in series.items()}
+        sides |= {} if other is None else {" of `other`": other}
         found, pairing = arrays.as_activations(sides, measurement.metric, labels, match, cyclic)
         if other is None:
             chosen = (
@@ -177,16 +189,23 @@ def list_metrics() -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
-def _as_series(source: Any) -> dict[Any, Any]:
-    """Each checkpoint by its number, which is `None` for a lone one."""
+def _as_series(source: Any, is_of_series: bool) -> dict[Any, Any]:
+    """Each checkpoint by its number, which is `None` for a lone one.
+
+    Several arrays are the layers of one checkpoint, unless the metric is one of a series.
+    """
 
     def is_checkpoint(item: Any) -> bool:
-        return isinstance(item, Mapping) or hasattr(item, "named_modules")
+        is_array = is_of_series and hasattr(item, "shape")
+        return is_array or isinstance(item, Mapping) or hasattr(item, "named_modules")
 
     items = dict(enumerate(source)) if isinstance(source, list | tuple) else source
     if not (isinstance(items, Mapping) and items and all(map(is_checkpoint, items.values()))):
-        return {None: source}
+        is_list = items is not source and all(getattr(x, "ndim", 0) > 1 for x in source)
+        return {None: items if is_list else source}
     if not all(hasattr(number, "__index__") for number in items):
+        if all(hasattr(item, "shape") for item in items.values()):
+            return {None: source}
         raise InputError(
             "the keys of a series must be the checkpoints' numbers, such as 0 and 100."
         )

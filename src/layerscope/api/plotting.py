@@ -1,5 +1,6 @@
 """`plot`: the usual figure for a table."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -80,15 +81,22 @@ def plot(
         rows = _separated(rows, "control", chosen)
     rows = _separated(rows, hue, chosen) if hue else rows
     require_one_run(rows)
+    compares = "seed_b" in rows and chosen.draw == "heatmaps.layer_pairs"
+    sides = ["Layer of the first model", "Layer of the second model"]
+    options = chosen.options | ({"sides": sides} if compares else {})
     if ax is not None:
         axes = list(np.ravel(ax))
-        draw_on(axes, chosen.draw, rows, chosen.options, settings)
+        if (missing := draw_on(axes, chosen.draw, rows, options, settings)) and hue:
+            message = (
+                f"this figure has {len(axes) + missing} panels, and `ax` has room for {len(axes)}"
+            )
+            warnings.warn(message, stacklevel=2)
         return axes[0]
     from matplotlib import pyplot
 
     # Not within our style, whose end would undo what pyplot sets up in a notebook on first use.
     empty = pyplot.figure(FigureClass=StyledFigure, layout="constrained")
-    return draw(chosen.draw, rows, chosen.options, settings, empty).axes[0]
+    return draw(chosen.draw, rows, options, settings, empty).axes[0]
 
 
 def _from_matrix(matrix: pd.DataFrame) -> pd.DataFrame:
@@ -100,6 +108,7 @@ def _from_matrix(matrix: pd.DataFrame) -> pd.DataFrame:
         statistic=matrix.attrs.get("statistic", "similarity"),
         value=matrix.to_numpy().ravel(),
         pairing=matrix.attrs.get("pairing", ""),
+        **({"seed_b": 0} if matrix.attrs.get("two_models") else {}),
     )
 
 

@@ -1,6 +1,5 @@
 """Activations that were computed elsewhere: .npz, .safetensors or HDF5, one array per layer."""
 
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError
 
 from layerscope.errors import InputError
+from layerscope.layers import depth_key
 
 LABELS = ("label", "labels")
 IDS = ("sample_id", "sample_ids")
@@ -30,12 +30,7 @@ def read_arrays(path: Path) -> dict[str, Any]:
             arrays = _datasets(path)
     except (OSError, ValueError, EOFError, BadZipFile, SafetensorError) as error:
         raise InputError(f"{path} cannot be read as .npz, .safetensors or HDF5: {error}") from None
-    return dict(sorted(arrays.items(), key=lambda item: _by_depth(item[0])))
-
-
-def _by_depth(name: str) -> tuple[int, list[Any]]:
-    place = {"embed": -1, "patch_embed": -1, "pos_embed": -1, "final_norm": 1}.get(name, 0)
-    return place, [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+    return dict(sorted(arrays.items(), key=lambda item: depth_key(item[0])))
 
 
 def _datasets(path: Path) -> dict[str, np.ndarray]:

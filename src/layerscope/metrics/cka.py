@@ -51,6 +51,7 @@ def prepare(x: Array) -> Array:
 
 
 def compare(layers: list[Array], intervals: bool = False) -> tuple[Pairs, Pairs]:
+    """CKA and debiased CKA between every two of these centred layers."""
     count = len(layers[0])
     diagonals = np.stack([host(double(row_dots(x, x))) for x in layers])
     products, margin = (

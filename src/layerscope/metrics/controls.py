@@ -1,6 +1,7 @@
-"""Does the structure that a task shows really come from its context? This repeats
+"""Does the structure in the activations come from the in-context examples? This repeats
 `participation_ratio`, `separability` and `probe` on three altered prompts, which the column
-`control` names. A result that survives a control does not depend on what that control removed.
+`control` names. If a result still holds with an altered prompt, it does not depend on what was
+altered.
 
     shuffled_order    the examples come in random order, so position says nothing about the label
     shuffled_labels   the prompt shows shuffled labels, and the metrics use the true ones

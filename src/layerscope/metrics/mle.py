@@ -1,5 +1,6 @@
 """What is a layer's intrinsic dimension, judged from more neighbours than TwoNN uses? Read it as
-you would `twonn`. It varies less from sample to sample, and looks at a larger scale.
+you would `twonn`. Its estimate has a lower variance, and it measures the dimension over larger
+neighbourhoods.
 
 This is the maximum-likelihood estimate of Levina and Bickel (2004). At each distinct row, 1 / d is
 the mean of `log(r_k / r_j)` over its nearest neighbours j < k. The inverses are averaged over rows,

@@ -74,7 +74,7 @@ def without_repeats(
 
 
 def folds(classes: np.ndarray) -> np.ndarray:
-    """Each sample's fold. Every class is dealt evenly, in a seeded order."""
+    """Assign each sample to a stratified cross-validation fold, with a fixed seed."""
     order = np.lexsort((np.random.default_rng(0).random(len(classes)), classes))
     return np.argsort(order) % FOLDS
 

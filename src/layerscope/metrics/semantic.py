@@ -6,10 +6,10 @@ With S_w and S_b the covariances within and between the C classes:
     probe              the accuracy of a linear probe, as in the metric `probe`
     purity             the share of a sample's nearest neighbours that have its label
     label_alignment    linear CKA with the one-hot labels
-    fisher_ratio       tr S_b / tr S_w
+    fisher_ratio       the between-class variance over the within-class variance, tr S_b / tr S_w
     centroid_distance  the mean distance between class means, over the layer's RMS radius
     nc1                tr(S_w S_b^+) / C (Papyan et al., 2020), with classes weighted equally in S_b
-    class_dimension    the mean TwoNN dimension of the classes that have ten distinct samples
+    class_dimension    the mean TwoNN dimension of the classes with at least ten distinct samples
 
 These follow section 7.1 of TGO-II. Repeated samples count once, and chance shuffles the labels.
 """

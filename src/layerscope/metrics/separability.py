@@ -110,6 +110,7 @@ def score(
     permutations: int,
     note: str,
 ) -> Estimate:
+    """The accuracy of the best line that `search` finds, averaged over the two-class problems."""
     if not problems:
         raise Undefined("only one label is left")
     rng, found = np.random.default_rng(0), []

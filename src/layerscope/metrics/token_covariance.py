@@ -27,7 +27,7 @@ from layerscope.numerics.intervals import Estimate
 
 class Settings(MetricSettings):
     center: Literal["features", "tokens"] = "features"
-    """Subtract each token's own mean, or the mean token."""
+    """Subtract from each token its mean over the features, or the mean over all tokens."""
 
 
 METRIC = Metric(

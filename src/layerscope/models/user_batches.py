@@ -158,6 +158,11 @@ def _may_be_mask(item: Any, ids: Any) -> bool:
 
 
 def _split(batch: Any) -> tuple[Inputs, Any]:
+    if isinstance(batch, str):
+        raise InputError(
+            "a batch holds raw text. Tokenize it first: tokenizer(texts, padding=True, "
+            "return_tensors='pt')."
+        )
     if isinstance(batch, tuple | list):
         if any(_may_be_mask(item, batch[0]) for item in batch[1:]):
             raise InputError(

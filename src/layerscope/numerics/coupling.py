@@ -34,10 +34,9 @@ class TokenSums:
     def add(self, y: Array) -> None:
         """Add the samples that `from_pilot` gave. Each token of `y` is centred in place."""
         (size, count, width), xp = y.shape, namespace(y)
-        # As products, these two sums take a third of the time.
-        ones = xp.ones(max(count, width), dtype=y.dtype, device=y.device)
-        self.tokens += ones[:count] @ y
-        means = (y.reshape(-1, width) @ ones[:width]).reshape(size, count) / width
+        self.tokens += y.sum(axis=1)
+        ones = xp.ones(width, dtype=y.dtype, device=y.device)  # four times as fast as `mean`
+        means = (y.reshape(-1, width) @ ones).reshape(size, count) / width
         y -= means[..., None]
         add_square(self.products, y.reshape(size, -1))
         self.offsets += width * means @ means.T

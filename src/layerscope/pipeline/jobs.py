@@ -100,12 +100,12 @@ def run(job: Job, log: str, memory_mb: int | None = None) -> None:
             kept = validate_call(stage)(job.output, **job.arguments, **job.advisory, **taken)
             receipts.write_receipt(Path(job.output), key, kept)
         except Exception as error:
-            print(FAILED + _cause(error))
+            print(FAILED + _cause(error, job.output))
             raise SystemExit(1) from error
     output.note(FINISHED)
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: Exception, output: str) -> str:
     if isinstance(error, InputError):
         return str(error)
     reason: BaseException | None = error
@@ -114,7 +114,7 @@ def _cause(error: Exception) -> str:
             return DISK_FULL
         reason = reason.__context__
     print(traceback.format_exc())
-    return f"{type(error).__name__}: {error}"
+    return f"{type(error).__name__}: {error}, while making {output}."
 
 
 def failures(logs: Path, since: float) -> list[str]:

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pandas as pd
 
 from layerscope.errors import CONSTANT, OUTLIER, Undefined
-from layerscope.layers import blocks
+from layerscope.layers import blocks, by_depth
 
 MOMENT = ["seed", "checkpoint", "unit", "pooling"]
 NUMBERS = ["value", "low", "high", "chance"]
@@ -55,7 +55,7 @@ def layers_of(table: pd.DataFrame) -> list[str]:
             if name not in merged:
                 merged.insert(place, name)
             place = merged.index(name) + 1
-    return merged
+    return by_depth(merged)
 
 
 def of_blocks(table: pd.DataFrame) -> pd.DataFrame:
@@ -99,7 +99,7 @@ def left_out(table: pd.DataFrame) -> str:
 def adjacent(table: pd.DataFrame) -> pd.DataFrame:
     """The rows of each layer with the next, under the later one's name."""
     following = table.groupby("pooling", sort=False)["layer_a"].transform(
-        lambda names: names.map(dict(pairwise(names.unique())))
+        lambda names: names.map(dict(pairwise(by_depth(names.unique()))))
     )
     return table[table["layer_b"] == following].assign(layer=lambda rows: rows["layer_b"])
 

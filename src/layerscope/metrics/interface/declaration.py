@@ -150,7 +150,7 @@ def close_up(figure: Figure) -> Figure:
 
 
 def layer_figures(name: str, **labels: str) -> tuple[Figure, ...]:
-    """The usual two figures of a metric of single layers."""
+    """The two standard figures of a per-layer metric: against depth, and through training."""
     return by_layer(f"{name}_by_layer", **labels), by_checkpoint(f"{name}_by_epoch", **labels)
 
 
@@ -163,7 +163,7 @@ def of_statistic(
 
 
 def pair_figures(name: str, label: str) -> tuple[Figure, ...]:
-    """The usual three figures of a metric of pairs of layers."""
+    """The three standard figures of a pair metric: all pairs, adjacent ones, and over training."""
     heatmap = f"{label} between all layers at the last checkpoint. Grey cells are undefined."
     adjacent = f"{label} between each layer and the next, at the last checkpoint."
     mean = f"Mean {label} over all pairs of blocks, through training."

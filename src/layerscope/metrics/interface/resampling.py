@@ -56,7 +56,7 @@ def as_metric(function: Function, name: str, kind: Kind, labelled: bool) -> Func
         for layer, x in view.layers.items():
             if labelled:
                 found = attempt(
-                    _estimate, lambda x, y, f=call: f(x, labels=y), name, view, x, view.classes
+                    _estimate, lambda x, y, f=call: f(x, labels=y), name, view, x, view.label_values
                 )
             else:
                 found = attempt(_estimate, call, name, view, x)
@@ -88,8 +88,9 @@ def _estimate(function: Function, name: str, view: View, *given: Any) -> Estimat
         try:
             return float(result.item() if hasattr(result, "item") else result)
         except (TypeError, ValueError, RuntimeError):
+            kind = f"a {type(result).__name__} of shape {tuple(getattr(result, 'shape', ()))}"
             raise InputError(
-                f"the metric `{name}` must return one number, and returned {str(result)[:60]}."
+                f"the metric `{name}` must return one number, and returned {kind}."
             ) from None
 
     def shuffled() -> list[np.ndarray]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
@@ -39,7 +40,21 @@ class View:
         """The labels as numbers from 0."""
         if self.labels is None or len(set(self.labels)) < 2:
             raise Undefined("the samples need two or more different labels")
+        if len(set(self.labels)) > max(0.9 * len(self.labels), 10):
+            raise Undefined("nearly every sample has a label of its own, so they form no classes")
         return np.unique(self.labels, return_inverse=True)[1]
+
+    @property
+    def label_values(self) -> np.ndarray:
+        """The labels as booleans, integers or floats if they all are, and otherwise as texts."""
+        texts = np.array(self.labels)
+        if set(texts) == {"True", "False"}:
+            return texts == "True"
+        for kind in (int, float):
+            with suppress(ValueError, OverflowError):
+                if len(np.unique(numbers := texts.astype(kind))) == len(np.unique(texts)):
+                    return numbers
+        return texts
 
 
 def row(statistic: str, estimate: Estimate | float, **keys: Any) -> Row:

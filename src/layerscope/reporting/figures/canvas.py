@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from layerscope.reporting.figures.style import colour_map
+from layerscope.reporting.summaries import over_seeds
 
 SHORT = {"patch_embed": "patch", "pos_embed": "pos", "final_norm": "norm"}
 POOLINGS = {
@@ -121,6 +122,15 @@ def curve(
         ax.plot(x, rows["chance"], color=colour, linestyle=":", linewidth=1, gid=CHANCE)
 
 
+def depth_curve(
+    ax: Axes, layers: Sequence[str], rows: pd.DataFrame, *args: Any, **style: Any
+) -> None:
+    """The mean over seeds, at those of the axis's layers that these rows have."""
+    line = over_seeds(rows, "layer")
+    places = [i for i, name in enumerate(layers) if name in line.index]
+    curve(ax, places, line.loc[[layers[i] for i in places]], *args, **style)
+
+
 def log_if_wide(ax: Axes, rows: pd.DataFrame) -> None:
     """A chance level far above the values would otherwise flatten them."""
     values = rows[["value", "chance"]]
@@ -139,6 +149,7 @@ class Canvas:
     cmap: str
     given: Sequence[Axes] = ()
     """The user's own axes. Panels beyond them are drawn out of sight."""
+    hidden: list[Axes] = field(default_factory=list)
 
     @property
     def axes(self) -> Sequence[Axes]:
@@ -148,8 +159,8 @@ class Canvas:
         self, count: int, columns: int = 3, size: tuple[float, float] = (3.4, 2.6)
     ) -> list[Axes]:
         if self.given:
-            hidden = (Figure().add_subplot() for _ in range(count - len(self.given)))
-            return [*self.given[:count], *hidden]
+            self.hidden[:] = [Figure().add_subplot() for _ in range(count - len(self.given))]
+            return [*self.given[:count], *self.hidden]
         columns = min(columns, count)
         rows = -(-count // columns)
         self.figure.set_size_inches(size[0] * columns + 0.3, size[1] * rows + 0.3)

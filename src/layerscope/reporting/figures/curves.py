@@ -13,6 +13,7 @@ from layerscope.reporting.figures.canvas import (
     Canvas,
     curve,
     depth_axis,
+    depth_curve,
     log_if_wide,
     moment,
     name_ticks,
@@ -64,9 +65,7 @@ def by_layer(canvas: Canvas, table: pd.DataFrame, panels: Panels, close_up: bool
             ax.set_title(label)
             continue
         for colour, entry, pooled in _poolings(rows):
-            curve(
-                ax, range(len(layers)), over_seeds(pooled, "layer").reindex(layers), colour, entry
-            )
+            depth_curve(ax, layers, pooled, colour, entry)
         depth_axis(ax, layers)
         ax.set(ylabel=label, title=title(moment(rows), chance))
         if (rows["value"].dropna() % 1 == 0).all():
@@ -186,8 +185,7 @@ def adjacent(canvas: Canvas, table: pd.DataFrame, statistic: str, label: str) ->
     rows = require_values(summaries.adjacent(at_last(of(table, statistic))))
     rows, chance = _without_far_chance(rows)
     for colour, entry, pooled in _poolings(rows):
-        line = over_seeds(pooled, "layer").reindex(layers[1:])
-        curve(ax, range(len(layers) - 1), line, colour, entry)
+        depth_curve(ax, layers[1:], pooled, colour, entry)
     name_ticks(ax.xaxis, [f"{short(a)}-{short(b)}" for a, b in pairwise(layers)])
     ax.set(xlabel="Adjacent layers", ylabel=label, title=title(moment(rows), chance))
     canvas.legend(table)

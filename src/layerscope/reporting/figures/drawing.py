@@ -61,11 +61,12 @@ def draw_on(
     table: pd.DataFrame,
     options: dict[str, Any],
     look: dict[str, Any],
-) -> None:
-    """The user's own style applies, and the rest of their figure is left as it is."""
+) -> int:
+    """Returns how many panels found no axes. The user's style and figure are left as they are."""
     figure: Any = axes[0].figure
     with mpl.rc_context(PLAIN_TEXT):
-        _fill(Canvas(figure, look["cmap"], axes), function, table, options, look)
+        _fill(canvas := Canvas(figure, look["cmap"], axes), function, table, options, look)
+    return len(canvas.hidden)
 
 
 def _fill(

@@ -10,7 +10,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 
-from layerscope.layers import blocks, evenly
+from layerscope.layers import blocks, by_depth, evenly
 from layerscope.reporting.figures.canvas import (
     Canvas,
     clipped,
@@ -68,16 +68,16 @@ def layer_pairs(
     groups = list(last.groupby("pooling", sort=False))
     axes = canvas.panels(len(groups), size=(3.5, 3.1))
     for ax, (pooling, rows) in zip(axes, groups, strict=True):
-        names = [list(rows[side].unique()) for side in ("layer_a", "layer_b")]
+        names = [by_depth(rows[side].unique()) for side in ("layer_a", "layer_b")]
         image = _matrix(
             ax, rows, "layer_a", "layer_b", names, norm=scale, cmap=colour_map(canvas.cmap)
         )
         different = rows.loc[(rows["layer_a"] != rows["layer_b"]), "chance"].mean()
-        chance = "" if np.isnan(different) else f"chance {different:.2f}"
+        chance = "" if np.isnan(different) else f"mean chance {different:.2f}"
         ax.set(
             ylabel=sides[0],
             xlabel=sides[1],
-            title=title(pooling_name(str(pooling)), moment(rows), chance),
+            title=f"{title(pooling_name(str(pooling)), moment(rows))}\n{chance}".strip(),
         )
     canvas.colorbar(image, ax=axes, label=label, aspect=30, pad=0.02)
     if pairing := next(iter(last.get("pairing", ())), ""):

@@ -7,6 +7,7 @@ from layerscope.reporting.figures.canvas import (
     Canvas,
     curve,
     depth_axis,
+    depth_curve,
     log_if_wide,
     moment,
     pooling_name,
@@ -31,25 +32,14 @@ def _with_controls(
 ) -> None:
     rows, layers = require_values(at_last(of(table, statistic))), layers_of(table)
 
-    def line(own: pd.DataFrame) -> pd.DataFrame:
-        return over_seeds(own, "layer").reindex(layers)
-
     for i, (pooling, own) in enumerate(rows.groupby("pooling", sort=False)):
         entry = pooling_name(str(pooling)) if controls is None else "the task"
-        curve(
-            ax,
-            range(len(layers)),
-            line(own),
-            f"C{i}",
-            entry or None,
-            linewidth=1.8,
-            marker="",
-            zorder=3,
-        )
+        depth_curve(ax, layers, own, f"C{i}", entry or None, linewidth=1.8, marker="", zorder=3)
     if controls is not None:
         for name, own in at_last(of(controls, statistic)).groupby("control", sort=False):
             colour, entry = CONTROLS[str(name)]
-            ax.plot(range(len(layers)), line(own)["value"], color=colour, label=entry, linewidth=1)
+            line = over_seeds(own, "layer").reindex(layers)["value"]
+            ax.plot(range(len(layers)), line, color=colour, label=entry, linewidth=1)
     depth_axis(ax, layers)
     log_if_wide(ax, rows)
 
