@@ -1,17 +1,30 @@
-"""The same code on a GPU, against the CPU."""
+"""The same code on a GPU, against the CPU. Without a GPU, a simulated one is used."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from simulated_gpu import simulated
 from support import LEARNER, TINY, image_folder, run_stages, small_llama, stored, tiny_vit, values
 
 import layerscope as ls
 from layerscope.metrics.interface.catalog import METRICS
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+HAS_GPU = torch.cuda.is_available()
+on_hardware = pytest.mark.skipif(not HAS_GPU, reason="needs a real GPU")
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    if HAS_GPU:
+        yield
+        return
+    with simulated("cuda") as device:
+        yield
+    assert device.calls
 
 
 def test_functions_take_gpu_tensors():
@@ -26,10 +39,12 @@ def test_functions_take_gpu_tensors():
         assert measure(x.cuda(), y.cuda()) == pytest.approx(measure(x, y), rel=1e-6, abs=1e-6)
 
 
-def test_autocast_and_tf32_do_not_touch_measurements(monkeypatch):
+def test_autocast_and_tf32_do_not_touch_measurements(request):
     model, images = tiny_vit(embed_dim=64), torch.randn(40, 3, 16, 16)
     expected = ls.capture(model, [images])
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
     with torch.autocast("cuda"):
         found = ls.capture(copy.deepcopy(model).cuda(), [images])
         x, y = (torch.tensor(expected[name]) for name in ("block_01", "block_03"))
@@ -39,7 +54,14 @@ def test_autocast_and_tf32_do_not_touch_measurements(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options", [{"precision": "bfloat16"}, {"precision": "float16"}, {"compile": True}]
+    "options",
+    [
+        {"precision": "bfloat16"},
+        *(
+            pytest.param(each, marks=on_hardware)
+            for each in ({"precision": "float16"}, {"compile": True})
+        ),
+    ],
 )
 def test_training_learns(here, options):
     image_folder("photos", 100)

@@ -139,7 +139,7 @@ def slurm(tmp_path_factory):
     daemons = []
     try:
         SLURM_CONF.write_text("\n".join([MARK, *settings, *nodes, ""]))
-        # Slurm hands out any device file as a GPU. The jobs find no real one, and use the CPU.
+        # Slurm hands out any device file as a GPU. The jobs find no real one.
         GRES_CONF.write_text(f"{MARK}\nName=gpu File=/dev/zero\nName=gpu File=/dev/null\n")
         for daemon in (
             ["munged", "--foreground", "--force", *munge],
@@ -183,7 +183,9 @@ def test_a_study_through_slurm_with_a_cancelled_training_job(tmp_path, slurm):
         "--seconds-between-status-checks",
         2,
     ]
-    launcher = subprocess.Popen(command(target, *options, *threads), cwd=cluster)
+    launcher = subprocess.Popen(
+        command(target, *options, *threads, "--resources", "gpu=0"), cwd=cluster
+    )
     try:
         wait_for(
             lambda: (
@@ -197,18 +199,18 @@ def test_a_study_through_slurm_with_a_cancelled_training_job(tmp_path, slurm):
         launcher.kill()
     same_tables(local, cluster)
     assert "Resuming" in next(cluster.glob("results/logs/vit/train_*.log")).read_text()
-    trainings = [
-        line
-        for line in run("scontrol", "--oneliner", "show", "jobs").splitlines()
-        if "rule_train" in line
+    assert trainings(r"JobState=(\w+).*TimeLimit=(\S+).*MinMemoryNode=(\S+)") == [
+        ("CANCELLED", "1-00:00:00", "32000M"),
+        ("COMPLETED", "1-00:00:00", "62.50G"),
     ]
-    received = [
-        re.search(
-            r"JobState=(\w+).*TimeLimit=(\S+).*MinMemoryNode=(\S+).*gpu[:=](\d)", line
-        ).groups()
-        for line in trainings
-    ]
-    assert received == [
-        ("CANCELLED", "1-00:00:00", "32000M", "1"),
-        ("COMPLETED", "1-00:00:00", "62.50G", "1"),
-    ]
+    # With GPUs, a job gets them on one node. These are not real, so it stops and says so.
+    target = next(cluster.glob("results/vit/checkpoints/*/seed_0.json")).relative_to(cluster)
+    output = snakemake(cluster, target, "--force", "--retries", 0, *options, *threads, ok=False)
+    assert "was given a GPU, but" in output
+    assert trainings(r"NumNodes=(\S+).*gpu[:=](\d)") == [("1", "1")]
+
+
+def trainings(pattern):
+    lines = run("scontrol", "--oneliner", "show", "jobs").splitlines()
+    found = (re.search(pattern, line) for line in lines if "rule_train" in line)
+    return [each.groups() for each in found if each]

@@ -27,6 +27,7 @@ rule train:
     threads: threads_for("train")
     resources:
         gpu=gpus_for("train"),
+        nodes=1,  # the processes of one seed talk over the loopback interface
     params:
         job=planned_job,
     script:

@@ -1,3 +1,4 @@
 from layerscope.pipeline.jobs import run
 
-run(snakemake.params.job, snakemake.log[0], snakemake.resources.get("mem_mb"))
+granted = snakemake.resources
+run(snakemake.params.job, snakemake.log[0], granted.get("mem_mb"), granted.get("gpu", 0))

@@ -98,12 +98,14 @@ def _as_tokens(x: Any, name: str) -> Array:
 def _moments(layers: Mapping[str, Array]) -> dict[str, dict[str, np.ndarray]]:
     import torch
 
+    from layerscope.models.devices import full_precision
     from layerscope.models.moments import TokenMoments
 
     found = {}
     for name, x in layers.items():
         tokens = torch.as_tensor(x).float()
         moments = TokenMoments(tokens, len(tokens))
-        moments.add(tokens)
-        found[name] = moments.result()
+        with full_precision(tokens.device):
+            moments.add(tokens)
+            found[name] = moments.result()
     return found

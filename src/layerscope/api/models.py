@@ -75,7 +75,7 @@ def rows(
             )
         count = measurement.settings.get("samples", 0)
         spare = SPARE_SAMPLES if "loss" in metric.checks else 0
-        every = prompts or draw(batches, count + spare).as_samples()
+        every = prompts or draw(batches, count + spare).as_samples(first)
         stated = None if classes is None else as_texts(classes)
         found, previous = [], None
         earlier = [number for number in models if number not in chosen][

@@ -52,8 +52,12 @@ def batches(
     tokens_per_image: int = 197,
     budget: int | None = None,
 ) -> Iterator[Batch]:
-    """In batches of `size`, or of as many tokens as suit the device of the parameter `like`."""
-    budget = budget or (GPU_TOKENS if like.is_cuda else CPU_TOKENS)
+    """In batches of `size`, or of as many tokens as suit the device of the parameter `like`.
+
+    `budget` lowers that number of tokens.
+    """
+    usual = GPU_TOKENS if like.is_cuda else CPU_TOKENS
+    budget = min(budget or usual, usual)
     if samples.pixels is None:
         yield from _text_batches(samples, like.device, size, budget)
         return

@@ -8,7 +8,7 @@ import torch
 
 from layerscope.errors import InputError
 from layerscope.models.batches import Batch
-from layerscope.models.devices import full_precision
+from layerscope.models.devices import full_precision, where_float64_works
 from layerscope.models.moments import MAX_POSITIONS, Arrays, FeatureMoments, TokenMoments
 from layerscope.models.network import Layer, Network
 from layerscope.models.pooling import content_tokens, pool
@@ -51,6 +51,7 @@ def collect(
                 if network.text
                 else tokens.flatten(0, 1)
             )
+        tokens = where_float64_works(tokens)
         if layer.name not in streams and len(tokens):
             streams[layer.name] = (
                 TokenMoments(tokens, samples) if tokens.ndim == 3 else FeatureMoments(tokens)

@@ -1,10 +1,12 @@
 """Choosing where a job's model runs."""
 
 import os
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
@@ -15,7 +17,12 @@ _claims: list[BaseFileLock] = []
 
 
 def claim(wanted: str, count: int = 1) -> list[torch.device]:
-    """`count` devices. GPUs are held until the process ends, so that local jobs never share one."""
+    """`count` devices. GPUs are held until the process ends, so that no two jobs share one."""
+    _release()
+    if wanted == "mps":
+        if count > 1 or not torch.backends.mps.is_available():
+            raise InputError("`device: mps` needs a Mac with Apple's GPU, and a single process.")
+        return [torch.device("mps")]
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return [torch.device("cpu")] * count
     visible = torch.cuda.device_count()
@@ -34,9 +41,9 @@ def _lock(visible: int, count: int) -> list[int]:
     free: list[int] = []
     for i in range(visible):
         if len(free) < count:
-            lock = FileLock(
-                Path(".snakemake") / f"gpu-{torch.cuda.get_device_properties(i).uuid}.lock"
-            )
+            # Outside the study's folder, so that the user's other studies see it too.
+            name = f"layerscope-{os.getuid()}-gpu-{torch.cuda.get_device_properties(i).uuid}.lock"
+            lock = FileLock(Path(tempfile.gettempdir(), name))
             try:
                 lock.acquire(blocking=False)
             except Timeout:
@@ -51,18 +58,38 @@ def _release() -> None:
         _claims.pop().release()
 
 
+def require_usable_gpu() -> None:
+    """For a job that was granted one, and would otherwise run on the CPU unnoticed."""
+    if not torch.cuda.is_available():
+        cause = (
+            f"torch {torch.__version__} finds no GPU with a driver for CUDA {torch.version.cuda}"
+            if torch.backends.cuda.is_built()
+            else f"torch {torch.__version__} was built without CUDA. Conda chooses that build on a "
+            "machine without a GPU, unless CONDA_OVERRIDE_CUDA is set"
+        )
+        raise InputError(
+            f"this job was given a GPU, but {cause}. To use the CPU, pass `--resources gpu=0`."
+        )
+
+
+def where_float64_works(tensor: torch.Tensor) -> torch.Tensor:
+    """Apple's MPS has no float64."""
+    return tensor.cpu() if tensor.is_mps else tensor
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """No autocast and no TF32, which cuDNN's convolutions otherwise use unasked."""
-    backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = "none"  # it may only have inherited its setting
-            if backend.fp32_precision != precision:
-                backend.fp32_precision = precision
+    """No autocast, and no TF32 or bfloat16 inside float32 products and convolutions."""
+    every: Any = torch.backends
+    # A setting is inherited until it is set, and cannot be unset. So parents go first, and only
+    # those that then still differ are changed, since they have a value of their own to restore.
+    parents = every, every.cudnn, every.mkldnn
+    on_gpu = every.cuda.matmul, every.cudnn.conv, every.cudnn.rnn
+    on_cpu = every.mkldnn.matmul, every.mkldnn.conv, every.mkldnn.rnn
+    with ExitStack() as stack:
+        for backend in (*parents, *on_gpu, *on_cpu):
+            if (own := backend.fp32_precision) != "ieee":
+                stack.callback(setattr, backend, "fp32_precision", own)
+                backend.fp32_precision = "ieee"
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield

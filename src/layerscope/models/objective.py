@@ -17,6 +17,7 @@ from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.network import Layer, Network, first_tensor
 from layerscope.models.pooling import pool
 
+MOST_LOGITS = 2**28
 SPARE_SAMPLES = 1000
 """The most samples that a new head is fitted on."""
 Scores = tuple[torch.Tensor, torch.Tensor]
@@ -27,6 +28,8 @@ class Objective:
     score: Callable[[Batch, Samples], Scores]
     """Each sample's loss and accuracy, for a batch of these samples."""
     note: str
+    most_tokens: int | None = None
+    """Per batch, so that the logits of a large vocabulary fit in memory."""
 
 
 def objective(measured: MeasuredModel) -> Objective:
@@ -36,7 +39,8 @@ def objective(measured: MeasuredModel) -> Objective:
         and measured.loaded.has_head
         and network.model.get_output_embeddings() is not None
     ):
-        return Objective(lambda batch, _: next_token(network, batch), "next-token loss")
+        most = max(MOST_LOGITS // len(network.model.get_output_embeddings().weight), 1)
+        return Objective(lambda batch, _: next_token(network, batch), "next-token loss", most)
     labels = set(measured.samples.labels or ())
     classes = list(measured.loaded.classes)
     if measured.loaded.classes_are_stated and not (

@@ -47,11 +47,11 @@ class Draw:
                 part, rows = zip(*group[start : start + self.batch_size], strict=True)
                 yield _joined(part).placed(model, np.array(rows))
 
-    def as_samples(self) -> Samples:
+    def as_samples(self, model: torch.nn.Module) -> Samples:
         """As the workflow holds them: token ids without padding, or one array of inputs."""
         identity = self.identity.take(self.rows)
         names, labels = identity.names, list(identity.labels or ()) or None
-        inputs = [_named(sample.inputs) for sample in self.samples]
+        inputs = [_named(sample.inputs_for(model)) for sample in self.samples]
         if "input_ids" in inputs[0]:
             return Samples(names, labels, tokens=[_real_tokens(each) for each in inputs])
         if len(inputs[0]) > 1 or len({x.shape for each in inputs for x in each.values()}) > 1:

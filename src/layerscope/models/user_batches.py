@@ -30,11 +30,18 @@ class UserBatch:
     indices: Sequence[Any] | None
     """Into the dataset, if the batch came from a DataLoader."""
 
+    def inputs_for(self, model: torch.nn.Module) -> Inputs:
+        """A Hugging Face language model's bare tensor is its `input_ids`."""
+        takes_ids = getattr(unwrapped(model), "main_input_name", None) == "input_ids"
+        return (
+            {"input_ids": self.inputs}
+            if takes_ids and not isinstance(self.inputs, dict)
+            else self.inputs
+        )
+
     def placed(self, model: torch.nn.Module, rows: np.ndarray) -> Batch:
         """On the model's device. `rows` are the places of its samples in the result."""
-        like, inputs = next(model.parameters()), self.inputs
-        takes_ids = getattr(unwrapped(model), "main_input_name", None) == "input_ids"
-        inputs = {"input_ids": inputs} if takes_ids and not isinstance(inputs, dict) else inputs
+        like, inputs = next(model.parameters()), self.inputs_for(model)
 
         def moved(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)

@@ -10,12 +10,21 @@ Product = Callable[[np.ndarray], np.ndarray]
 TOLERANCE = 1e-2
 
 
+def _basis_size(count: int) -> int:
+    return 2 * count + 6
+
+
+def largest_size(count: int) -> int:
+    """The largest matrix that `largest` takes: ARPACK indexes its basis with 32-bit integers."""
+    return 2**31 // _basis_size(count)
+
+
 def largest(product: Product, size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The largest eigenvalues, in falling order, and their vectors as columns."""
     start = np.random.default_rng(0).standard_normal(size, dtype=np.float32)
     operator = LinearOperator((size, size), matvec=product, dtype=np.float32)
     values, vectors = eigsh(
-        operator, count, which="LA", v0=start, ncv=min(2 * count + 6, size), tol=TOLERANCE
+        operator, count, which="LA", v0=start, ncv=min(_basis_size(count), size), tol=TOLERANCE
     )
     return values[::-1], vectors[:, ::-1]
 

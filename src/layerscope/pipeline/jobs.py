@@ -87,7 +87,7 @@ class Job:
         return receipts.was_finished(output) and receipts.is_current(output, self.key())
 
 
-def run(job: Job, log: str, memory_mb: int | None = None) -> None:
+def run(job: Job, log: str, memory_mb: int | None = None, gpus: int = 0) -> None:
     """Every job comes this way. A failure ends the process, and the log names its cause."""
     stage = getattr(import_module(f"layerscope.pipeline.stages.{job.stage}"), job.stage)
     offered = {"code": job.code, "memory_mb": memory_mb}
@@ -95,6 +95,10 @@ def run(job: Job, log: str, memory_mb: int | None = None) -> None:
     output = _LoggedOutput(Path(log))
     with in_use(), redirect_stdout(output):
         try:
+            if gpus:
+                from layerscope.models.devices import require_usable_gpu
+
+                require_usable_gpu()
             key = job.key()  # first, so that a file that changes meanwhile is noticed next time
             # Each argument is converted to the type that the stage declares.
             kept = validate_call(stage)(job.output, **job.arguments, **job.advisory, **taken)

@@ -48,8 +48,8 @@ class Model(Section):
     """For timm: the share of the shorter side that the centre crop keeps (the model's own)."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """The precision of the forward pass that is measured."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where the model runs; `auto` takes a GPU if there is one."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """Where the model runs; `auto` takes a CUDA GPU if there is one."""
     trust_code: bool = False
     """Allow a pickle or a hub model to run its own code."""
 

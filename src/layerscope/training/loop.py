@@ -30,7 +30,7 @@ def learning_rate(recipe: Train, epoch: int) -> float:
 def precision(recipe: Train, device: torch.device) -> torch.dtype:
     if recipe.precision != "auto":
         return getattr(torch, recipe.precision)
-    if device.type == "cpu":
+    if device.type != "cuda":
         return torch.float32
     return (
         torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

@@ -28,9 +28,9 @@ class SampleMeans:
     ) -> None:
         """`values` has one entry per sample."""
         key = layer, statistic, tuple(keys.items())
-        self._values[key].append(values.double().cpu().numpy())
+        self._values[key].append(values.cpu().double().numpy())
         if chance is not None:
-            self._chances[key].append(np.atleast_1d(torch.as_tensor(chance).double().cpu().numpy()))
+            self._chances[key].append(np.atleast_1d(torch.as_tensor(chance).cpu().double().numpy()))
 
     def rows(self, note: str = "") -> Iterator[Row]:
         for key, parts in self._values.items():

@@ -13,6 +13,8 @@ help.
 
 The model is in evaluation mode. Only the eigenvalues and the trace have intervals. Each checkpoint
 takes about a hundred Hessian-vector products. The metric follows section 7.4 of TGO-II.
+
+With three eigenvalues, a model may have at most 179 million parameters.
 """
 
 import math
@@ -95,6 +97,7 @@ class Surface:
 
     def _losses(self, samples: Samples) -> Iterator[torch.Tensor]:
         budget = TOKENS_PER_BATCH * (8 if self.parameters[0].is_cuda else 1)
+        budget = min(budget, self.goal.most_tokens or budget)
         for batch in self.measured.reading.batches(samples, budget):
             yield self.goal.score(batch, samples)[0].sum() / len(samples)
             self.bar.update()
@@ -154,6 +157,12 @@ def measure(
     steps: int,
     grid: int,
 ) -> Iterator[Row]:
+    size = sum(parameter.numel() for parameter in measured.loaded.module.parameters())
+    if size > (most := curvature.largest_size(eigenvalues)):
+        raise InputError(
+            f"optimization: the model has {size / 1e6:,.0f} million parameters, and the solver "
+            f"that finds {eigenvalues} eigenvalue(s) takes at most {most / 1e6:,.0f} million."
+        )
     surface = Surface(measured, samples, batches)
     for each in (
         *gradients(surface),

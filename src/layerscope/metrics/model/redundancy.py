@@ -66,7 +66,7 @@ def measure(measured: MeasuredModel, samples: int) -> Iterator[Row]:
             _with(output, first_tensor(output)),
         )
 
-    for batch in measured.reading.batches(chosen):
+    for batch in measured.reading.batches(chosen, goal.most_tokens):
         with ExitStack() as stack:
             for block in blocks:
                 stack.enter_context(

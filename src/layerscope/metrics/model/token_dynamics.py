@@ -32,6 +32,7 @@ from layerscope.metrics.interface.declaration import (
 from layerscope.metrics.interface.sample_means import SampleMeans
 from layerscope.metrics.interface.view import Row, row
 from layerscope.models.batches import Batch
+from layerscope.models.devices import where_float64_works
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.moments import MAX_POSITIONS
 from layerscope.models.network import Layer, Network
@@ -113,7 +114,7 @@ def measure(measured: MeasuredModel, samples: int) -> Iterator[Row]:
             if x.shape[1] <= MAX_POSITIONS:
                 _add_coupling(means, name, x, other, measured.places(x.shape[1]))
             if NEIGHBOURS < x.shape[1] <= MAX_POSITIONS:
-                near, dimension = neighbours_and_dimension(x)
+                near, dimension = neighbours_and_dimension(where_float64_works(x))
                 means.add(name, "local_dimension", dimension)
                 if below is not None and below[1] is not None and below[1].shape == near.shape:
                     kept = (near[..., None] == below[1][..., None, :]).any(3).float().mean((1, 2))

@@ -34,7 +34,7 @@ class Machine:
     def gpus_for(self, run: Run, kind: str) -> int:
         if kind == "measure":
             return min(run.metrics_device == "cuda", self.gpus)
-        if kind == "decode" or not run.model or run.model.device == "cpu":
+        if kind == "decode" or not run.model or run.model.device in ("cpu", "mps"):
             return 0
         return min(run.train.processes if run.train and kind == "train" else 1, self.gpus)
 

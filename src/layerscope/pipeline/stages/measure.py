@@ -36,7 +36,7 @@ def measure(
     memory_mb: int | None = None,
 ) -> None:
     """`metric` is a built-in metric's module, or the user's `module:function`."""
-    placed, read = _placer(device), count(1)
+    (placed, memory), read = _device_options(device, memory_mb), count(1)
 
     def place(layer: np.ndarray) -> Any:
         bar.set_postfix_str(f"{next(read)} layers read", refresh=False)
@@ -51,7 +51,7 @@ def measure(
 
     options: dict[str, Any] = {
         "intervals": intervals,
-        "memory": room_for_layers(memory_mb),
+        "memory": memory,
         "place": place,
     }
     if ":" in metric:
@@ -114,11 +114,13 @@ def _order_in_series(first: ActivationFile, other: ActivationFile) -> list[int] 
     return pairing.order
 
 
-def _placer(device: str) -> Any:
+def _device_options(device: str, memory_mb: int | None) -> tuple[Any, float]:
+    """What moves a layer to the device, and the bytes that layers may fill there."""
     if device == "cpu":
-        return np.asarray
+        return np.asarray, room_for_layers(memory_mb)
     import torch
 
     from layerscope.models.devices import claim
 
-    return partial(torch.as_tensor, device=claim(device)[0])
+    [gpu] = claim(device)
+    return partial(torch.as_tensor, device=gpu), torch.cuda.mem_get_info(gpu)[0] / 2
