@@ -237,3 +237,15 @@ def test_a_model_that_was_compiled_in_place():
     with torch.no_grad():
         model(IMAGES)
     close(ls.capture(model, [IMAGES])["block_01"], expected)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "last"])
+def test_left_padding_does_not_shift_absolute_positions(pooling):
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2)
+    model, ids = (
+        transformers.GPT2Model(config).eval(),
+        torch.tensor([[0, 0, 5, 6, 7], [1, 2, 3, 4, 9]]),
+    )
+    padded = ls.capture(model, [{"input_ids": ids, "attention_mask": (ids > 0).long()}], pooling)
+    alone = hooked(model, model.h, ids[:1, 2:])[1][0]
+    close(padded["block_02"][0], alone[-1] if pooling == "last" else alone[1:].mean(0))

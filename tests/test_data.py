@@ -9,8 +9,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
-from support import GPT2, TINY, digits, image_folder, run_stages, stored, tiny_llama, tiny_vit
+from support import (
+    DISTILBERT,
+    GPT2,
+    TINY,
+    digits,
+    image_folder,
+    run_stages,
+    stored,
+    tiny_llama,
+    tiny_vit,
+)
 
 import layerscope as ls
 from layerscope.data import images
@@ -18,6 +29,7 @@ from layerscope.data.folders import splits
 from layerscope.data.images import read_image
 from layerscope.data.sources import open_corpus
 from layerscope.data.text_files import read_list
+from layerscope.data.tokenising import Reader
 from layerscope.errors import InputError
 from layerscope.pipeline.planning.inputs import data_digest
 from layerscope.settings.sections import Data
@@ -286,3 +298,28 @@ def test_images_with_no_fixed_white_are_refused(here, kind):
     Image.fromarray(np.ones((4, 4), kind)).save("scan.tif")
     with pytest.raises(InputError, match=r"scan\.tif .* 32-bit"):
         read_image(Path("scan.tif"))
+
+
+@pytest.mark.hub
+def test_a_text_that_has_its_special_tokens_gets_no_second_ones():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILBERT)
+    marked, plain = Reader(tokenizer, 99).texts(["[CLS] a good film [SEP]", "a good film"], None)
+    assert marked == plain == tokenizer("a good film")["input_ids"]
+
+
+def test_images_that_a_processor_gives_different_shapes_are_never_scrambled(here):
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    transformers.YolosModel(transformers.YolosConfig(**sizes)).save_pretrained("yolos")
+    transformers.YolosImageProcessor(
+        size={"shortest_edge": 32, "longest_edge": 64}
+    ).save_pretrained("yolos")
+    Path("photos").mkdir()
+    for name, size in (("wide", (64, 32)), ("tall", (32, 64))):
+        Image.new("RGB", size).save(f"photos/{name}.png")
+    with pytest.raises(InputError, match="different shapes"):
+        run_stages({"model": {"hf": "yolos"}, "data": {"images": "photos"}})

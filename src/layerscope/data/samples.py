@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from layerscope.errors import InputError
 from layerscope.identity import Identity
 from layerscope.settings.resources import threads
 from layerscope.storage.files import atomic, read_json, write_json
@@ -70,7 +71,7 @@ def load_samples(path: Path) -> Samples:
 
 def save_pixels(path: Path, items: Sequence[Any], decode: Callable[[Any], np.ndarray]) -> None:
     """Decode on the job's threads and write in order, with memory for a few images only."""
-    header = {
+    header: dict[str, Any] = {
         "descr": "|u1",
         "fortran_order": False,
         "shape": (len(items), *decode(items[0]).shape),
@@ -84,6 +85,12 @@ def save_pixels(path: Path, items: Sequence[Any], decode: Callable[[Any], np.nda
     ):
         np.lib.format.write_array_header_1_0(file, header)
         for start in range(0, len(items), 256):
-            for pixels in pool.map(decode, items[start : start + 256]):
+            for i, pixels in enumerate(pool.map(decode, items[start : start + 256]), start):
+                if pixels.shape != header["shape"][1:]:
+                    raise InputError(
+                        f"the model's image processor gives {items[i].id} and {items[0].id} "
+                        "different shapes, and all must have one. Crop or pad the images to one "
+                        "aspect ratio."
+                    )
                 file.write(pixels.tobytes())
                 bar.update()

@@ -25,10 +25,17 @@ class Reader:
         limit = min(limit or self.context, self.context)
         texts = [each if isinstance(each, str) else self._templated(each) for each in inputs]
 
+        # A chat template writes the special tokens itself, and a user's text may have them too.
+        start = self.tokenizer.decode(self.tokenizer("a")["input_ids"][:1])
+        has_start = start in self.tokenizer.all_special_tokens
+        plain = [
+            isinstance(each, str) and not (has_start and each.startswith(start)) for each in inputs
+        ]
+
         def encode(rows: Iterable[int], length: int) -> dict[int, list[int]]:
             found: dict[int, list[int]] = {}
-            for is_plain in (True, False):  # a chat template writes the special tokens itself
-                if alike := [i for i in rows if isinstance(inputs[i], str) == is_plain]:
+            for is_plain in (True, False):
+                if alike := [i for i in rows if plain[i] == is_plain]:
                     encoded = self.tokenizer(
                         [texts[i] for i in alike],
                         add_special_tokens=is_plain,

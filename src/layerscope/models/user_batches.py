@@ -183,8 +183,27 @@ def _split(batch: Any) -> tuple[Inputs, Any]:
             raise InputError(
                 "a batch holds no tensors. With a tokenizer, pass return_tensors='pt'."
             )
-        return inputs, next((batch[key] for key in LABEL_KEYS if key in batch), None)
+        return _padded_on_the_right(inputs), next(
+            (batch[key] for key in LABEL_KEYS if key in batch), None
+        )
     return torch.as_tensor(batch), None
+
+
+def _padded_on_the_right(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Left padding would shift a text's positions by an amount that depends on its batch."""
+    mask = inputs.get("attention_mask")
+    if mask is None or mask.ndim != 2 or not {"input_ids", "inputs_embeds"} & inputs.keys():
+        return inputs
+    if not (padding := (mask != 0).byte().argmax(1)).any():
+        return inputs
+    columns = (torch.arange(mask.shape[1], device=mask.device) + padding[:, None]) % mask.shape[1]
+    rows = torch.arange(len(mask), device=mask.device)[:, None]
+    return {
+        name: value[rows, columns]
+        if value.shape[:2] == mask.shape and "decoder" not in name
+        else value
+        for name, value in inputs.items()
+    }
 
 
 def _hashes(inputs: Inputs) -> list[int]:
