@@ -10,8 +10,8 @@
 # Snakemake deletes a job's declared outputs before it starts. So checkpoints and HDF5 files are
 # not declared: a manifest that lists them is.
 #
-# Receipts decide which jobs are out of date (see `layerscope.storage.receipts`). No input is `ancient`,
-# because Snakemake would then not pass that on to the jobs that follow.
+# Receipts decide which jobs are out of date (see `layerscope.storage.receipts`). No input is
+# `ancient`, because Snakemake would then not pass that on to the jobs that follow.
 
 import re
 

@@ -226,7 +226,7 @@ def _own_settings(metric: Any, keywords: dict[str, Any], options: dict[str, Any]
 def _measurement(
     metric: Any, given: dict[str, Any], intervals: bool, series: dict[Any, Any]
 ) -> tuple[Measurement, Any]:
-    """And the checkpoints that it is asked for."""
+    """The metric with its settings, and the checkpoints that it is asked for."""
     if callable(metric):
         wanted = checked(
             MetricSettings, {"checkpoints": given.pop("checkpoints", "all")}

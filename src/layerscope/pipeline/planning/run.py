@@ -299,6 +299,7 @@ class RunPlan:
                 spec.module,
                 arguments=arguments | self._settings("intervals") | {"numbers": chosen},
                 inputs=self.extracted,
+                watched=(spec.kind, spec.also_tokens),
                 advisory={"device": self.run.metrics_device, "seeds": files},
                 parts=[cache],
             )
