@@ -58,16 +58,16 @@ def measure(
         For a metric of pairs: compare each layer of `source` with each of these.
     match : {"identity", "row"}
         How rows are paired. By default they are matched by the input that they came from, where
-        that is known. ``"row"`` takes them as they stand.
+        that is known. ``"row"`` pairs them by position.
     intervals : bool
         Set it to False to skip the intervals and chance levels that cost extra time.
     unit : {"step", "epoch"}
-        What the numbers of a series count.
+        Whether the checkpoint numbers of a series are steps or epochs.
     cyclic : bool
-        For `order` on arrays: whether the rows close into a ring, as weekdays do.
+        For `order` on arrays: whether the order is cyclic, as that of the weekdays is.
     settings : dict, optional
-        The metric's settings, for one whose name is also a parameter here, such as the `batches`
-        of `optimization`.
+        The metric's settings. Use this when a setting has the same name as a parameter of
+        `measure`, such as the `batches` of `optimization`.
     **keywords
         The metric's settings, as in a config. If `source` is a model, also:
 

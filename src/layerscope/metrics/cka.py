@@ -1,6 +1,6 @@
 """Do two layers arrange the samples in the same way? Linear CKA is 1 if one layer is a rotated or
-rescaled copy of the other, and near its chance level if they are unrelated. Chance is well above 0
-when there are few samples or many features, so read each value against it.
+rescaled copy of the other, and near its chance level if they are unrelated. The chance level is
+well above 0 when there are few samples or many features, so read each value against it.
 
 This is centred kernel alignment (Kornblith et al., 2019). For layers X and Y with centred columns,
 and their Gram matrices K and L,
@@ -9,7 +9,7 @@ and their Gram matrices K and L,
 
 The statistic `cka_debiased` replaces each trace with the unbiased estimator of HSIC. Its chance
 level is 0, and it can be negative. The chance level of `cka` is its exact mean over all orders of
-one layer's rows, and its interval comes from each sample's influence.
+one layer's rows, and its interval is estimated with the influence function.
 """
 
 from functools import partial

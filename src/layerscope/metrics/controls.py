@@ -5,7 +5,7 @@ altered.
 
     shuffled_order    the examples come in random order, so position says nothing about the label
     shuffled_labels   the prompt shows shuffled labels, and the metrics use the true ones
-    arbitrary_labels  inputs get random labels and are listed twice, and the second time is measured
+    arbitrary_labels  inputs get random labels and appear twice; the second occurrence is measured
 """
 
 from collections.abc import Iterator

@@ -7,8 +7,9 @@ density
 
     d (mu^d - 1)^(n - 1) / (mu^((2n - 1) d + 1) B(n, n)).
 
-Chance is the estimate after each feature is shuffled across samples, which keeps the values and
-removes the structure. The interval allows for the dependence between neighbours.
+The chance level is the estimate after each feature is shuffled across samples, which keeps the
+values and removes the structure. The interval accounts for the correlation between neighbouring
+samples.
 """
 
 import math

@@ -6,8 +6,9 @@ This is the maximum-likelihood estimate of Levina and Bickel (2004). At each dis
 the mean of `log(r_k / r_j)` over its nearest neighbours j < k. The inverses are averaged over rows,
 as MacKay and Ghahramani advise and scikit-dimension does.
 
-Chance is the estimate after each feature is shuffled across samples, which keeps the values and
-removes the structure. The interval allows for the dependence between neighbours.
+The chance level is the estimate after each feature is shuffled across samples, which keeps the
+values and removes the structure. The interval accounts for the correlation between neighbouring
+samples.
 """
 
 from collections.abc import Iterator

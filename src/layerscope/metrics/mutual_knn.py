@@ -1,9 +1,9 @@
 """Does a sample have the same nearest neighbours in two layers? The value is the share of its k
-neighbours that both layers agree on, averaged over samples. Chance is k / (N - 1).
+neighbours that both layers agree on, averaged over samples. The chance level is k / (N - 1).
 
 The measure is from Huh et al. (2024). They use cosine distance, and we use Euclidean distance.
-Distances that differ by less than float32's rounding count as ties. The interval allows for the
-dependence between neighbours.
+Distances that differ by less than float32's rounding count as ties. The interval accounts for the
+correlation between neighbouring samples.
 """
 
 from itertools import combinations

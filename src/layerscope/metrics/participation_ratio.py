@@ -7,8 +7,8 @@ down to 1, so there are three variants:
     participation_ratio_raw      uncentred, with all samples
 
 An outlier is a sample more than ten times as long as the median one. The ratio is `(sum s^2)^2 /
-sum s^4` over the singular values s. Chance shuffles each feature across samples, and is computed in
-closed form. The interval comes from each sample's influence.
+sum s^4` over the singular values s. The chance level is the value after every feature is shuffled
+across samples, computed in closed form. The interval is estimated with the influence function.
 """
 
 from collections.abc import Iterator

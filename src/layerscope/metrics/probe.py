@@ -4,8 +4,8 @@ cannot.
 
 The probe is a ridge classifier on z-scored features, with a penalty of `penalty` times N, scored by
 five-fold cross-validation. Samples that are the same in every layer count once, because a copy
-would give its label away. Chance is the accuracy with shuffled labels, and the interval is
-Wilson's.
+would give its label away. The chance level is the accuracy with shuffled labels, and the interval
+is the Wilson score interval.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

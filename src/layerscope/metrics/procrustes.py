@@ -6,8 +6,9 @@ For centred layers X and Y, the Procrustes angle (Williams et al., 2021) is
 
     arccos(nuclear norm of X^T Y / (|X| |Y|)).
 
-Chance shuffles one layer's rows. The interval comes from each sample's influence. Near chance it is
-narrowed, at a rate that was set by simulation.
+The chance level is the value after one layer's rows are shuffled. The interval is estimated with
+the influence function. When the angle is near its chance level, the interval is narrowed by a
+factor that was calibrated in simulations.
 """
 
 import math

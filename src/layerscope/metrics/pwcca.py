@@ -3,7 +3,8 @@ can. Unlike SVCCA, it counts a direction by its importance in `layer_a`, so it i
 
 This is projection-weighted CCA (Morcos et al., 2018), on the subspaces that `svcca` keeps. Each
 canonical correlation is weighted by `sum_j |h . x_j|`, for its canonical variate h and the columns
-`x_j` of `layer_a`. Chance shuffles the other layer's rows. The interval comes from split halves.
+`x_j` of `layer_a`. The chance level is the value after the other layer's rows are shuffled. The
+interval is estimated from the differences between random halves of the samples.
 """
 
 from dataclasses import replace

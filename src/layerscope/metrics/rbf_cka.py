@@ -3,8 +3,8 @@ it also sees relations that are not linear. It is 1 for full agreement, and near
 for none.
 
 The kernel is `exp(-|x_i - x_j|^2 / (2 sigma^2))`. Sigma is `bandwidth` times the median of all N x
-N distances, as in the notebook of Kornblith et al. (2019). Chance is the exact mean over all orders
-of one layer's rows. The interval comes from each sample's influence.
+N distances, as in the notebook of Kornblith et al. (2019). The chance level is the exact mean over
+all orders of one layer's rows. The interval is estimated with the influence function.
 """
 
 import numpy as np

@@ -3,8 +3,8 @@ by chance, and negative if the orders are opposed.
 
 This is representational similarity analysis (Kriegeskorte et al., 2008). In each layer, the
 dissimilarity of two samples is 1 minus the Pearson correlation of their vectors. The value is the
-Spearman correlation between the two layers' dissimilarities. The interval comes from each sample's
-influence.
+Spearman correlation between the two layers' dissimilarities. The interval is estimated with the
+influence function.
 """
 
 import numpy as np

@@ -11,7 +11,8 @@ With S_w and S_b the covariances within and between the C classes:
     nc1                tr(S_w S_b^+) / C (Papyan et al., 2020), with classes weighted equally in S_b
     class_dimension    the mean TwoNN dimension of the classes with at least ten distinct samples
 
-These follow section 7.1 of TGO-II. Repeated samples count once, and chance shuffles the labels.
+These follow section 7.1 of TGO-II. Repeated samples count once, and each chance level is the value
+with shuffled labels.
 """
 
 import math

@@ -2,17 +2,18 @@
 accuracy of the best straight line in the plane of the top two singular directions. 1 is a perfect
 separation.
 
-    separability             one label against the rest, with a line through the origin (S*)
+    separability             one label against the rest, with a line through the origin (called S*)
     pairwise                 two labels at a time, with a line through the origin
     pairwise_with_intercept  two labels at a time, with any line
 
 Perfect clusters can score below 1 when the line must pass through the origin, so the findings use
-the last of these. The first two also have the variants `_trimmed` and `_raw` of
-`participation_ratio`.
+the last of these. The activations are centred and outliers are left out. The first two statistics
+are also given with the suffix `_trimmed`, which does not centre, and `_raw`, which also keeps the
+outliers.
 
 The best line is found exactly. Values are averaged over the ten most frequent labels, and
-`pairwise_with_intercept` uses up to 50 samples of each. Chance shuffles the labels. The interval is
-Wilson's, which is only approximate here.
+`pairwise_with_intercept` uses up to 50 samples of each. The chance level is the value with shuffled
+labels. The interval is the Wilson score interval, which is only approximate here.
 """
 
 from collections.abc import Callable, Iterator

@@ -12,9 +12,9 @@ With p the share of the variance in each principal component that has any:
     flatness             the geometric mean of p over its arithmetic mean
     variance_share       p itself, at some of the ranks
 
-These follow TGO-I. Chance shuffles each feature across samples, and the intervals come from each
-sample's influence. The pooling `tokens` gives the same statistics for all tokens, without
-intervals.
+These follow TGO-I. Each chance level is the value after every feature is shuffled across samples.
+The intervals are estimated with the influence function. The pooling `tokens` gives the same
+statistics for all tokens, without intervals.
 """
 
 import math

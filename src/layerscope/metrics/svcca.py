@@ -7,8 +7,9 @@ and reduced to the k principal components that explain `variance` of it, at most
 The value is the mean of the min(k1, k2) canonical correlations between the two subspaces. The code
 of the TGO-II paper also cuts both sides to the smaller k, which we do not.
 
-If k1 + k2 exceeds N - 1, some correlations are 1 by construction, and the value is undefined.
-Chance is the mean for two random subspaces of the same sizes. The interval comes from split halves.
+If k1 + k2 exceeds N - 1, some correlations are 1 by construction, and the value is undefined. The
+chance level is the mean for two random subspaces of the same sizes. The interval is estimated from
+the differences between random halves of the samples.
 """
 
 from functools import cache

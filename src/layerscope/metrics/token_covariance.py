@@ -9,8 +9,8 @@ subtracts the mean token, as in section 2.3, and coupling then cannot fall below
     coupling           the share of sum |C_ij| that lies off the diagonal
     coupling_residual  the same after each position's mean over images is subtracted
 
-Chance is the expected coupling if each position came from a different image. The interval is a
-jackknife over eight groups of images. The metric does not apply to texts.
+The chance level is the expected coupling if each position came from a different image. The interval
+is a jackknife over eight groups of images. The metric does not apply to texts.
 """
 
 import math

@@ -10,8 +10,9 @@ For each sample, mu is the ratio of the distances to its second and its first ne
 as scikit-dimension does. Repeated rows count once. The code of the TGO-II paper z-scores the
 features first, which can double the estimate; `standardize` does the same.
 
-Chance is the estimate after each feature is shuffled across samples, which keeps the values and
-removes the structure. The interval allows for the dependence between neighbours.
+The chance level is the estimate after each feature is shuffled across samples, which keeps the
+values and removes the structure. The interval accounts for the correlation between neighbouring
+samples.
 """
 
 from collections.abc import Iterator

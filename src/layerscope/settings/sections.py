@@ -111,7 +111,7 @@ class Data(Section):
     held_out: PositiveInt = 9
     """For `task`: the number of test queries per label. From a file, at most a third are taken."""
     cyclic: bool = False
-    """For `concepts`: whether your list closes into a ring, as the weekdays do."""
+    """For `concepts`: whether the order is cyclic, as that of the weekdays is."""
     frames: Several[str] | None = None
     """For `concepts`: the sentences to average over, each with `{}` in place of the word."""
 

@@ -2,9 +2,9 @@
 number of examples (`shots`) in the prompt. Clusters in its activations mean little if this is at
 chance.
 
-The model's answer is the label whose tokens, all together, it finds most probable. Chance is what
-the same answers would score if the queries were shuffled, so a model that always gives one answer
-is at chance. The interval is Wilson's.
+The model's answer is the label whose tokens, all together, it finds most probable. The chance level
+is what the same answers would score if the queries were shuffled, so a model that always gives one
+answer is at chance. The interval is the Wilson score interval.
 """
 
 import copy

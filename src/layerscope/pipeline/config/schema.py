@@ -71,7 +71,7 @@ class BaseRun(Section):
     samples: int = Field(1000, ge=2, le=MAX_SAMPLES)
     """How many samples to measure. Tasks, concepts and `activations` use all that they have."""
     probe_seed: NonNegativeInt = 0
-    """The random seed with which those samples are drawn."""
+    """The random seed with which those samples are drawn. It is not a setting of `probe`."""
     pooling: Several[Literal["cls", "mean", "last", "span"]] | None = None
     """How a sample's tokens become one vector (all that suit the model)."""
     layers: Several[str] | None = None
