@@ -26,9 +26,9 @@ def plot(
 ) -> Axes:
     """Draw the usual figure for a table, with its 95% intervals and chance levels.
 
-    A metric of single layers becomes a curve against depth, and a metric of pairs a heatmap. A
-    table of several checkpoints is drawn through training. To draw another statistic, pooling or
-    checkpoint, pass only its rows.
+    A metric of single layers becomes a curve against depth, and a metric of pairs a heatmap. If
+    the table has several checkpoints, the values are plotted against the epoch or step. To draw
+    another statistic, pooling or checkpoint, pass only its rows.
 
     Parameters
     ----------

@@ -56,7 +56,8 @@ def capture(
     dict
         ``{layer name: N x D float32 array}``, in order of depth. Rows are in the order of the
         batches, or of the dataset if a DataLoader shuffles it. The attributes `sample_ids` and
-        `labels` follow the rows. Two captures are matched by their inputs when they are compared.
+        `labels` have one entry per row, in the same order. Two captures are matched by their inputs
+        when they are compared.
 
     Examples
     --------

@@ -3,9 +3,9 @@ is high if it does, and `p_value` is the share of all possible orders that score
 
 For a cycle, `order` is 1 minus the length of the closed path through the concepts in the given
 order, divided by the mean length of all such paths. Lengths are measured in the layer's full space.
-For a scale it is the absolute Spearman correlation between the given order and the first principal
-component. `rank` is the given order's place among all orders, and `position` gives each concept's
-coordinates on the first two components.
+For an order that is not cyclic, it is the absolute Spearman correlation between the given order and
+the first principal component. `rank` is the given order's place among all orders, and `position`
+gives each concept's coordinates on the first two components.
 
 The p-value is exact up to 20,160 orders, and beyond that comes from a random sample of them. The
 score has no interval, because the concepts are not a random sample.

@@ -3,9 +3,9 @@ accuracy on samples that it was not fitted to. Accuracy near the chance level me
 cannot.
 
 The probe is a ridge classifier on z-scored features, with a penalty of `penalty` times N, scored by
-five-fold cross-validation. Samples that are the same in every layer count once, because a copy
-would give its label away. The chance level is the accuracy with shuffled labels, and the interval
-is the Wilson score interval.
+five-fold cross-validation. Duplicate samples, whose activations are identical in every layer, count
+once, so that labels do not leak between folds. The chance level is the accuracy with shuffled
+labels, and the interval is the Wilson score interval.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

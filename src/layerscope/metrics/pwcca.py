@@ -1,5 +1,6 @@
-"""How much of what matters most in one layer can be recovered from another? PWCCA is 1 if all of it
-can. Unlike SVCCA, it counts a direction by its importance in `layer_a`, so it is not symmetric.
+"""How well can one layer's high-variance directions be recovered linearly from another layer? PWCCA
+is 1 if they can be recovered exactly. Unlike SVCCA, it counts a direction by its importance in
+`layer_a`, so it is not symmetric.
 
 This is projection-weighted CCA (Morcos et al., 2018), on the subspaces that `svcca` keeps. Each
 canonical correlation is weighted by `sum_j |h . x_j|`, for its canonical variate h and the columns

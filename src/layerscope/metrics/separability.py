@@ -6,10 +6,10 @@ separation.
     pairwise                 two labels at a time, with a line through the origin
     pairwise_with_intercept  two labels at a time, with any line
 
-Perfect clusters can score below 1 when the line must pass through the origin, so the findings use
-the last of these. The activations are centred and outliers are left out. The first two statistics
-are also given with the suffix `_trimmed`, which does not centre, and `_raw`, which also keeps the
-outliers.
+Perfect clusters can score below 1 when the line must pass through the origin, so the report's
+findings use `pairwise_with_intercept`. The activations are centred and outliers are left out. The
+first two statistics are also given with the suffix `_trimmed`, which does not centre, and `_raw`,
+which also keeps the outliers.
 
 The best line is found exactly. Values are averaged over the ten most frequent labels, and
 `pairwise_with_intercept` uses up to 50 samples of each. The chance level is the value with shuffled

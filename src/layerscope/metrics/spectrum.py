@@ -12,9 +12,10 @@ With p the share of the variance in each principal component that has any:
     flatness             the geometric mean of p over its arithmetic mean
     variance_share       p itself, at some of the ranks
 
-These follow TGO-I. Each chance level is the value after every feature is shuffled across samples.
-The intervals are estimated with the influence function. The pooling `tokens` gives the same
-statistics for all tokens, without intervals.
+These follow TGO-I, the paper that TGO-II builds on. Each chance level is the value after every
+feature is shuffled across samples. The intervals are estimated with the influence function. Rows
+whose pooling is `tokens` give the same statistics with each token treated as a sample, and have no
+intervals.
 """
 
 import math

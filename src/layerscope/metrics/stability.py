@@ -6,8 +6,9 @@ CKA of a layer with itself at another checkpoint, so 1 means unchanged, and lowe
     first_to_last      between the first checkpoint and the last
     settles_at         the first checkpoint from which the CKA with the last stays at 0.95 or more
 
-Chance levels and intervals are those of `cka`. The interval of `settles_at` applies the same rule
-to their bounds. A series of more than 128 checkpoints is thinned evenly to 128.
+Chance levels and intervals are those of `cka`. The interval of `settles_at` comes from applying the
+0.95 threshold to the lower and upper bounds of the CKA. A series of more than 128 checkpoints is
+thinned evenly to 128.
 """
 
 import math

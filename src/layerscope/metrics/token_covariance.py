@@ -1,6 +1,7 @@
 """Do the tokens of an image vary together, or each on its own? Coupling is 0 if no two token
-positions covary, and approaches 1 if all do. Read it against its chance level: independent tokens
-give 0.20 at the size of the TGO-II paper, and over 0.9 if they share a bias.
+positions covary, and approaches 1 if all do. Read it against its chance level: with the TGO-II
+paper's 1,000 images of 197 tokens and 384 features, independent tokens give 0.20, or over 0.9 if
+the same bias vector is added to each.
 
 The T x T covariance C between tokens is taken for each image, and averaged. `center: features`
 subtracts each token's own mean, as in section 3 of the paper and in its code. `center: tokens`

@@ -1,7 +1,7 @@
 """Where does each block attend? Entropy is 1 for attention that is spread evenly, and 0 for
 attention on one token. Each chance level is the value for even attention.
 
-    entropy        of a query's weights, over the most that its visible keys allow
+    entropy        the entropy of a query's weights, divided by log(number of visible keys)
     sparsity       the share of visible keys that get under a tenth of an even share
     distance       between query and key, in patches or tokens, without class tokens
     first_token    the weight on token 0: the class token, or a text's first token

@@ -2,7 +2,7 @@
 A large noise scale means that single samples disagree about the gradient, so larger batches would
 help.
 
-    gradient_norm       of the mean gradient: for each block, and for the whole model with no layer
+    gradient_norm       the mean gradient's norm: per block, and in all where `layer` is empty
     gradient_alignment  the mean cosine between the gradients of two batches
     noise_scale         tr(covariance of gradients) / |mean gradient|^2 (McCandlish et al., 2018)
     hessian_eigenvalue  the largest ones, by `rank`; the interval is their spread over batches
@@ -14,7 +14,8 @@ help.
 The model is in evaluation mode. Only the eigenvalues and the trace have intervals. Each checkpoint
 takes about a hundred Hessian-vector products. The metric follows section 7.4 of TGO-II.
 
-With three eigenvalues, a model may have at most 179 million parameters.
+The eigenvalue solver uses 32-bit indices, so a model with more than `2^31 / (2 eigenvalues + 6)`
+parameters is refused. By default that is 179 million.
 """
 
 import math

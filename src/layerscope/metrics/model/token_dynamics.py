@@ -9,10 +9,10 @@ put.
     local_dimension       the maximum-likelihood dimension of the distinct tokens
     outsized_share        the share of all tokens that are over ten times the median length
     coupling_at_distance  the Pearson correlation of two tokens, by their distance apart
-    trajectory            the first sample's tokens at unit length, on axes that all layers share
+    trajectory            the first sample's normalised tokens, in one PCA of all layers together
 
-Each value is a mean over samples. Where there is a chance level, it pairs a sample's tokens with
-those of another sample. The metric follows section 7.2 of TGO-II.
+Each value is a mean over samples. Chance levels, where given, are computed by pairing tokens from
+two different samples. The metric follows section 7.2 of TGO-II.
 """
 
 import math
