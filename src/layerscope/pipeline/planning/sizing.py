@@ -15,11 +15,15 @@ MOST_THREADS = 32
 
 
 def local_gpus() -> int:
-    """Counted without torch, which the launcher may not have."""
-    if not shutil.which("nvidia-smi"):
-        return 0
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    present = sum(line.startswith("GPU ") for line in listing.splitlines())
+    """Counted without torch, which the launcher may not have.
+
+    A cluster job is not told what the launcher asked for, and counts again on its node. There
+    Slurm's grant counts, so that a GPU with a broken driver stops the job.
+    """
+    present = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    if not present and shutil.which("nvidia-smi"):
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+        present = sum(line.startswith("GPU ") for line in listing.splitlines())
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0," * present).split(",")
     return min(present, sum(name not in ("", "-1") for name in visible))
 
