@@ -1,7 +1,7 @@
 """Do the tokens of an image vary together, or each on its own? Coupling is 0 if no two token
 positions covary, and approaches 1 if all do. Read it against its chance level: with the TGO-II
-paper's 1,000 images of 197 tokens and 384 features, independent tokens give 0.20, or over 0.9 if
-the same bias vector is added to each.
+paper's 1,000 images of 197 tokens and 384 features, independent tokens give 0.20. The covariance
+is taken over features, so a bias vector that all tokens share can raise that to over 0.9.
 
 The T x T covariance C between tokens is taken for each image, and averaged. `center: features`
 subtracts each token's own mean, as in section 3 of the paper and in its code. `center: tokens`

@@ -59,7 +59,7 @@ def _release() -> None:
 
 
 def require_usable_gpu() -> None:
-    """For a job that was granted one, and would otherwise run on the CPU unnoticed."""
+    """Stop a job that was granted a GPU it cannot use, or it would run on the CPU unnoticed."""
     if not torch.cuda.is_available():
         cause = (
             f"torch {torch.__version__} finds no GPU with a driver for CUDA {torch.version.cuda}"

@@ -32,7 +32,11 @@ def summary(name: str, energies: np.ndarray) -> float:
 
 
 def margins(components: Principal) -> dict[str, float]:
-    """A sample adds its squared score to each eigenvalue; the delta method does the rest."""
+    """Half the width of the 95% interval of each summary of the spectrum.
+
+    Each eigenvalue is a sum of the samples' squared scores on its component. The delta method
+    turns the variance of those sums into that of the summary.
+    """
     total = components.energies.sum()
     p, scores = components.energies / total, components.scores(len(components.energies))
     squares: Array = host(scores * scores) / total

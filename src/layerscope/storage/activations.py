@@ -117,7 +117,10 @@ def _add_array(group: h5py.Group, name: str, values: np.ndarray) -> None:
 
 @dataclass(frozen=True)
 class ActivationFile:
-    """An open file, or the part of it that holds a control."""
+    """Reads the activations in an open HDF5 file.
+
+    A control experiment is stored as a group with the same layout, so this reads that too.
+    """
 
     group: h5py.Group
     path: Path

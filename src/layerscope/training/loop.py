@@ -22,7 +22,7 @@ from layerscope.training.feed import Feed, class_numbers
 
 
 def learning_rate(recipe: Train, epoch: int) -> float:
-    """During this epoch, counted from 1."""
+    """The learning rate during this epoch. Epochs are counted from 1."""
     progress = (epoch - 1) / recipe.epochs
     return recipe.min_lr + (recipe.lr - recipe.min_lr) * (1 + math.cos(math.pi * progress)) / 2
 

@@ -32,7 +32,7 @@ class MetricSettings(Section):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """What `measure` takes."""
+        """The settings by name, as keyword arguments for the function that computes the metric."""
         return self.model_dump(exclude={"checkpoints"})
 
 

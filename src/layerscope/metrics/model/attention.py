@@ -119,7 +119,11 @@ def measure(measured: MeasuredModel, samples: int, examples: int) -> Iterator[Ro
 def per_head(
     weights: torch.Tensor, visible: torch.Tensor, distances: torch.Tensor
 ) -> dict[str, torch.Tensor]:
-    """From samples x heads x queries x keys to samples x heads."""
+    """Each statistic of the attention weights, by name, as samples x heads.
+
+    `weights` is samples x heads x queries x keys. `visible` marks the keys that each query may
+    attend to, and `distances` says how far each key lies from each query.
+    """
     first = int(visible[0].sum() == 1)  # a causal model's first query has no choice
     w, keys = weights[:, :, first:], visible[first:].sum(1)
     placed = weights[:, :, -len(distances) :, -len(distances) :][:, :, first:]

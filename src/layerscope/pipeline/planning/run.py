@@ -68,7 +68,11 @@ class RunPlan:
 
     @cached_property
     def user_series(self) -> tuple[list[Checkpoint], list[str]]:
-        """The user's own checkpoints or activation files, and the matches that were left out."""
+        """The user's own checkpoints or activation files, in order.
+
+        The second list names the files that match the user's pattern but got no step or epoch
+        from their names, and so are not measured.
+        """
         model = self.run.model
         revisions = model and model.revisions
         patterns = model.checkpoints if model else self.run.activations
