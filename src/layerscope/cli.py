@@ -14,7 +14,7 @@ DEFAULT_NAME = "layerscope.yaml"
 
 
 def workflow_root() -> Path:
-    """Inside the wheel, or the checkout that an editable install points to."""
+    """The folder with the Snakefile: inside the wheel, or the checkout of an editable install."""
     package = Path(__file__).parent
     return package / "bundled" if (package / "bundled").exists() else package.parents[1]
 

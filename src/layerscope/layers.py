@@ -34,7 +34,7 @@ def blocks(layers: Iterable[str]) -> list[str]:
 
 
 def follows(later: str, earlier: str) -> bool:
-    """False only for numbered blocks that have another between them."""
+    """Whether `later` comes directly after `earlier`. Assumed unless both are numbered blocks."""
     first, second = (re.fullmatch(r"block_(\d+)", name) for name in (earlier, later))
     return not (first and second) or int(second[1]) == int(first[1]) + 1
 

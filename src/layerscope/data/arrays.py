@@ -17,7 +17,7 @@ IDS = ("sample_id", "sample_ids")
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
-    """In the file's own order if it keeps one, and else by name with numbers in numeric order."""
+    """A file's arrays by name: in the file's order if it keeps one, and else in order of depth."""
     try:
         if path.suffix == ".npz":
             with np.load(path) as archive:

@@ -33,7 +33,7 @@ class Table:
         return list(dict.fromkeys(name for _, cells in self.records for name in cells))
 
     def cells(self, column: str) -> list[Any]:
-        """Each is a text, unless the file is JSON."""
+        """The cells of one column. Each is a text, unless the file is JSON."""
         if not self.records:
             raise InputError(f"{self.path} has no rows.")
         if column not in self.columns:
@@ -102,7 +102,7 @@ def is_table(path: Path, label: str | None = None) -> bool:
 
 
 def read_lines(path: Path) -> dict[int, str]:
-    """Those that are not blank, by their number from 0."""
+    """The lines that are not blank, by their number from 0."""
     lines = {i: line.strip() for i, line in enumerate(_lines(path)) if line.strip()}
     if not lines:
         raise InputError(f"{path} is empty.")

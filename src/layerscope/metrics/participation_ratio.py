@@ -49,7 +49,7 @@ def measure(view: View) -> Iterator[Row]:
 
 
 def ratio(gram: Array) -> float:
-    """For G = X^T X it is tr(G)^2 / |G|^2, which needs no decomposition."""
+    """The participation ratio from G = X^T X, as tr(G)^2 / |G|^2. It needs no decomposition."""
     return float(gram.trace() ** 2 / (gram * gram).sum())
 
 

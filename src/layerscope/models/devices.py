@@ -73,7 +73,7 @@ def require_usable_gpu() -> None:
 
 
 def where_float64_works(tensor: torch.Tensor) -> torch.Tensor:
-    """Apple's MPS has no float64."""
+    """The tensor, moved to the CPU if it is on Apple's MPS, which has no float64."""
     return tensor.cpu() if tensor.is_mps else tensor
 
 

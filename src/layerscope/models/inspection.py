@@ -94,7 +94,7 @@ class Trace:
         return []
 
     def chosen(self, wanted: Sequence[str], known: list[Layer]) -> list[Layer]:
-        """A path may start at the model or at its backbone."""
+        """The layers that the user named. A path may start at the model or its backbone."""
         named = {layer.name: layer for layer in known}
         paths = [*self.body.named_modules(), *((path, m) for m, path in self.paths.items())]
         modules = {path: module for path, module in paths if path}
@@ -105,7 +105,7 @@ class Trace:
         return sorted(layers, key=lambda layer: self.moments(layer.module, layer.is_input))
 
     def children(self) -> list[Layer]:
-        """For a model without blocks."""
+        """The model's direct submodules, which serve as its layers if it has no blocks."""
         once = [(name, m) for name, m in self.body.named_children() if len(self.moments(m)) == 1]
         if not once:
             raise InputError("found no layers in this model. Name its submodules under `layers`.")

@@ -44,7 +44,7 @@ class MeasuredModel:
         before: Checkpoint | None = None,
         **more: Any,
     ) -> "MeasuredModel":
-        """Each checkpoint is loaded only when a metric asks for it."""
+        """The model at this checkpoint. Its weights are loaded only when a metric asks for them."""
         return cls(
             lambda: load_model(spec, checkpoint, device),
             samples,

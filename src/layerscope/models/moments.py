@@ -79,7 +79,7 @@ class TokenMoments:
         counts = self.features.new_tensor(self.counts)[:, None, None]
 
         def mean_of(name: str) -> torch.Tensor:
-            """Over all images, then with each group left out."""
+            """The mean of this moment over all images, then with each group of them left out."""
             sums = torch.stack([getattr(group, name) for group in self.groups])
             total = sums.sum(0, keepdim=True)
             return torch.cat([total / count, (total - sums) / (count - counts)])

@@ -52,7 +52,7 @@ class Network:
 
     @property
     def tokens_per_image(self) -> int:
-        """For sizing batches. The wide early layers of a convolutional net are cheap."""
+        """The median layer's tokens, for sizing batches. A convnet's early layers are cheap."""
         return max(sorted(layer.tokens for layer in self.layers)[len(self.layers) // 2], 1)
 
     def call(self, batch: Batch, part: Any = None) -> Any:

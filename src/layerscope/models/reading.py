@@ -44,7 +44,7 @@ class Reading:
         where: str = "the model",
         progress: Callable[[int], Any] = lambda _: None,
     ) -> Activations:
-        """Of the samples, and of a task's controls. `where` names the model in an error."""
+        """Run the model on the samples and on a task's controls. `where` names it in an error."""
 
         def counted() -> Iterator[Batch]:
             for batch in self.batches(samples):

@@ -37,7 +37,7 @@ class Draw:
     batch_size: int
 
     def batches(self, model: torch.nn.Module) -> Iterator[Batch]:
-        """New tensors each time, since a model may change its input in place."""
+        """The drawn samples in batches of new tensors, since a model may change its input."""
         alike = defaultdict(list)
         for sample, row in zip(self.samples, self.rows, strict=True):
             shapes = {name: tensor.shape for name, tensor in _named(sample.inputs).items()}
@@ -71,7 +71,7 @@ class _Sample:
 
 
 def draw(batches: Any, samples: int) -> Draw:
-    """The same samples whenever it is called, in whatever order they come."""
+    """Draw samples from the user's batches: the same ones each time, whatever their order."""
     indices = _drawn_indices(batches, samples) if user_batches.has_indices(batches) else None
     with user_batches.seeded(0, batches):
         stream = user_batches.read(batches, indices)

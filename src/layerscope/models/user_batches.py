@@ -31,7 +31,7 @@ class UserBatch:
     """Into the dataset, if the batch came from a DataLoader."""
 
     def inputs_for(self, model: torch.nn.Module) -> Inputs:
-        """A Hugging Face language model's bare tensor is its `input_ids`."""
+        """What to pass to the model. For a language model, a bare tensor is its `input_ids`."""
         takes_ids = getattr(unwrapped(model), "main_input_name", None) == "input_ids"
         return (
             {"input_ids": self.inputs}
@@ -61,7 +61,7 @@ def identity_of(batches: Sequence[UserBatch]) -> Identity:
 
 
 def read(batches: Any, indices: list[list[Any]] | None = None) -> Iterator[UserBatch]:
-    """With `indices`, `batches` is a DataLoader, and loads these batches of its dataset."""
+    """The user's batches. With `indices`, a DataLoader loads those batches of its dataset."""
     in_order = indices is not None and _collates_in_order(batches, indices)
     if indices is not None:
         batches = copy.copy(batches)

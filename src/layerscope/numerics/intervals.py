@@ -92,6 +92,6 @@ def split_half_margin(statistic: Callable[[np.ndarray], Any], count: int) -> np.
 
 
 def jackknife_margin(left_out: np.ndarray) -> float:
-    """From a statistic's values with each group of samples left out in turn."""
+    """Half the width of a 95% interval, from the values with each group of samples left out."""
     groups = len(left_out)
     return t95(groups - 1) * math.sqrt((groups - 1) * left_out.var()) if groups > 1 else math.nan

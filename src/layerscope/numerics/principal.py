@@ -75,7 +75,7 @@ def cross_products(bases: list[Array]) -> Array:
 
 
 def singular_values(matrices: Array) -> np.ndarray:
-    """To about 1e-8 of the largest, in half the time of an SVD."""
+    """Singular values, accurate to about 1e-8 of the largest, in half the time of an SVD."""
     squares = namespace(matrices).linalg.eigvalsh(matrices @ matrices.mT)
     return np.sqrt(host(squares).clip(0))
 

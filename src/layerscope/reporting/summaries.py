@@ -22,7 +22,7 @@ def at_last(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def first_seed(table: pd.DataFrame) -> pd.DataFrame:
-    """For what does not correspond between seeds, such as heads and the axes of a projection."""
+    """The first seed's rows. Heads, or the axes of a projection, do not match across seeds."""
     return table[table["seed"] == table.groupby("pooling")["seed"].transform("first")]
 
 
@@ -45,7 +45,7 @@ def require_values(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def layers_of(table: pd.DataFrame) -> list[str]:
-    """In order of depth. A layer that only some runs have follows the one before it there."""
+    """A table's layers by depth. One that only some runs have follows its predecessor there."""
     merged: list[str] = []
     for _, names in table.groupby("pooling", sort=False)[
         "layer" if "layer" in table else "layer_a"

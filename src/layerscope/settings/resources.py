@@ -4,7 +4,7 @@ import os
 
 
 def threads() -> int:
-    """Snakemake sets this variable to the job's threads."""
+    """How many threads this job may use. Snakemake sets the variable for each job."""
     return int(os.environ.get("OMP_NUM_THREADS", "1"))
 
 

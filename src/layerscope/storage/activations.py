@@ -176,7 +176,7 @@ class ActivationFile:
 
     @cached_property
     def activations(self) -> Activations:
-        """Each layer is read when it is asked for."""
+        """The file's activations. Each layer is read only when it is asked for."""
         groups = {pooling: self.group[pooling] for pooling in self.poolings}
         controls = self.group.get("controls", {})
         return Activations(

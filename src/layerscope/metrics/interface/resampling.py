@@ -26,7 +26,7 @@ Function = Callable[..., Any]
 
 
 def kind_of(function: Function, name: str, settings: dict[str, Any]) -> tuple[Kind, bool]:
-    """By the arguments that it still needs; and whether one of them is called `labels`."""
+    """Whether a user's function measures layers or pairs, and whether it takes `labels`."""
     try:
         given = signature(function).bind_partial(**settings)
     except (TypeError, ValueError) as error:
@@ -83,7 +83,7 @@ def _estimate(function: Function, name: str, view: View, *given: Any) -> Estimat
         raise Undefined(CONSTANT)
 
     def on(*parts: np.ndarray) -> float:
-        """Each call gets copies, which the function is free to change."""
+        """The function's value on copies of these arrays, which it is free to change."""
         result = function(*(part.copy() for part in parts))
         try:
             return float(result.item() if hasattr(result, "item") else result)

@@ -26,7 +26,7 @@ class SampleMeans:
         chance: torch.Tensor | float | None = None,
         **keys: int,
     ) -> None:
-        """`values` has one entry per sample."""
+        """Keep one batch's values of a statistic, which are one per sample."""
         key = layer, statistic, tuple(keys.items())
         self._values[key].append(values.cpu().double().numpy())
         if chance is not None:

@@ -124,7 +124,7 @@ class BaseRun(Section):
 
     @property
     def chosen_metrics(self) -> list[str]:
-        """By the names of their tables."""
+        """The metrics that this run computes, by the names of their tables."""
         applicable = [name for name, each in METRICS.items() if set(each.needs) <= self.traits]
         named = (applicable if name == "all" else [name] for name in self.metrics or ())
         return [name.rpartition(":")[2] for name in chain(*named)] or default_metrics(self.traits)

@@ -23,7 +23,7 @@ def source_of(module: str) -> Path | None:
 
 class Module(NamedTuple):
     digest: str
-    """Of its syntax tree, without docstrings or the empty fields that differ between Pythons."""
+    """A hash of the syntax tree, without docstrings or the empty fields that vary by Python."""
     imports: frozenset[str]
     """Every name that it imports, at any depth."""
 
@@ -40,7 +40,7 @@ def read_module(module: str) -> Module:
 
 
 def read_tree(tree: ast.AST, package: str = "") -> Module:
-    """`package` is where its relative imports start from."""
+    """A hash of a module's code, and its imports. Relative ones start from `package`."""
     tokens: list[str] = []
     imports: set[str] = set()
 
@@ -70,7 +70,7 @@ def read_tree(tree: ast.AST, package: str = "") -> Module:
 
 @cache
 def fingerprint(*modules: str) -> str:
-    """Of these modules and all that they import from this package."""
+    """A hash of the code of these modules and of all that they import from this package."""
     reached, pending = set(), list(modules)
     while pending:
         module = pending.pop()

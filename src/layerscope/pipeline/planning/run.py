@@ -33,7 +33,7 @@ def training_code() -> str:
 
 
 def weight_files(checkpoints: list[Checkpoint]) -> list[str]:
-    """Those that the user brought. Checkpoints trained here are the results of a job."""
+    """The files of the checkpoints that the user brought. Those trained here are left out."""
     own = (each.path for each in checkpoints if each.path and not each.trained_here)
     return [file for path in own for file in files_of(path)]
 
@@ -103,7 +103,7 @@ class RunPlan:
         }
 
     def checkpoints(self, seed: int | None = None) -> list[Checkpoint]:
-        """Of the first seed, if none is named."""
+        """The checkpoints of this seed, or of the first seed if none is named."""
         return self._series[self.seeds[0] if seed is None else seed]
 
     def chosen(self, metric: str) -> list[int | None]:

@@ -91,7 +91,7 @@ class Training:
 
     @property
     def start_is_unknown(self) -> bool:
-        """Release 0.1.0 did not note which local weights it fine-tuned."""
+        """Whether release 0.1.0 fine-tuned here. It did not note its local starting weights."""
         unnoted = self._starting_files and not (self.folder / STARTING_FILES).exists()
         return bool(unnoted) and any(self.folder.glob("seed_*/epoch_*"))
 

@@ -9,11 +9,11 @@ from layerscope.storage.series import Checkpoint
 
 
 def model_key(model: Model, files: list[Path]) -> str:
-    """Of what decides the model's activations, whichever checkpoint it loads."""
+    """A hash of the settings and files that decide the activations of every checkpoint."""
     return key_of(model.model_dump(exclude={"device", "trust_code", "classes"}), files)
 
 
 def checkpoint_key(checkpoint: Checkpoint) -> str:
-    """Of its place in the series and its content, wherever its files are."""
+    """A hash of a checkpoint's place in the series and its content, wherever its files are."""
     files = files_of(checkpoint.path) if checkpoint.path else []
     return key_of((checkpoint.name, checkpoint.commit), files)

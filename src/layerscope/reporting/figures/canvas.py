@@ -44,7 +44,7 @@ def pooling_name(pooling: str) -> str:
 
 
 def moment(table: pd.DataFrame) -> str:
-    """Such as `epoch 20`, for rows of one checkpoint."""
+    """The checkpoint that these rows belong to, as text for a title, such as `epoch 20`."""
     first = table.iloc[0]
     if table["checkpoint"].nunique(dropna=False) > 1:
         return "last checkpoint of each"
@@ -132,7 +132,7 @@ def depth_curve(
 
 
 def log_if_wide(ax: Axes, rows: pd.DataFrame) -> None:
-    """A chance level far above the values would otherwise flatten them."""
+    """Use a log axis if the values span a wide range, or their chance level is far above them."""
     values = rows[["value", "chance"]]
     if values.min().min() > 0 and (
         rows["chance"].max() > 2.5 * rows["value"].max()

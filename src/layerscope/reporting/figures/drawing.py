@@ -42,7 +42,7 @@ def draw(
     look: dict[str, Any],
     figure: Any = None,
 ) -> Figure:
-    """`figure` is an empty `StyledFigure`, if pyplot has made one."""
+    """Draw a table with a figure's function, on the empty `figure` if one is given."""
     figure = figure or StyledFigure(layout="constrained")
     with style(look):
         require_font()

@@ -107,7 +107,7 @@ def checkpoint_pairs(canvas: Canvas, table: pd.DataFrame) -> None:
 
 
 def token_grid(canvas: Canvas, table: pd.DataFrame, activations: str) -> None:
-    """Of the first seed, from the matrices that extraction stored."""
+    """Draw the first seed's token covariance, from the matrices that extraction stored."""
     rows = first_seed(table).dropna(subset="value")
     names, first = layers_of(rows), rows.iloc[0]
     layers = list(dict.fromkeys([names[0], *evenly(blocks(names), 3)]))

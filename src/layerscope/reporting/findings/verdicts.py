@@ -39,19 +39,19 @@ class Evidence:
         return rows
 
     def trained(self, table: str, statistic: str) -> pd.DataFrame:
-        """Checkpoint 0 is untrained, and the paper starts after it."""
+        """A statistic's rows after checkpoint 0, which is untrained. The paper starts there too."""
         rows = self.rows(table, statistic)
         return rows[rows["checkpoint"].fillna(0) > 0]
 
     def through_training(self, table: str, statistic: str, least: int = 2) -> pd.DataFrame:
-        """The mean over blocks."""
+        """A statistic's mean over blocks at each trained checkpoint."""
         return enough(block_mean(self.trained(table, statistic)), least, "trained checkpoints")
 
     def through_depth(self, table: str, statistic: str, least: int = 1) -> pd.DataFrame:
         return enough(self.at_every_block(table, statistic), least, "blocks")
 
     def at_every_block(self, table: str, statistic: str) -> pd.DataFrame:
-        """At the last checkpoint, with the blocks that have no value."""
+        """A statistic's rows for all blocks at the last checkpoint, even those without a value."""
         return of_blocks(at_last(self.rows(table, statistic)))
 
     def draws(self, rows: pd.DataFrame, widen: float = 1) -> np.ndarray:

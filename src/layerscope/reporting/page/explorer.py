@@ -32,7 +32,7 @@ def _rounded(values: Any, digits: int) -> Any:
 
 
 def heatmaps(name: str, table: pd.DataFrame) -> list[dict[str, Any]]:
-    """The mean over seeds."""
+    """The explorer's heatmaps of a metric of pairs, averaged over seeds."""
     layers, plots = layers_of(table), []
     for pooling, rows in of(table, name).groupby("pooling", sort=False):
         steps = _thinned(rows, 4)
@@ -57,7 +57,7 @@ def heatmaps(name: str, table: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def projections(name: str, table: pd.DataFrame) -> list[dict[str, Any]]:
-    """Of the first seed."""
+    """The explorer's scatter plots of the samples, from the first seed."""
     first, plots = first_seed(table), []
     if "sample_id" not in first:
         return []
