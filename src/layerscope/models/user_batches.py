@@ -207,7 +207,7 @@ def _padded_on_the_right(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Ten
 
 
 def _hashes(inputs: Inputs) -> list[int]:
-    """Of each sample's own values: without padding, and whatever the batch and the precision."""
+    """A hash of each sample's values, without padding, whatever its batch and precision."""
     named = inputs if isinstance(inputs, dict) else {"": inputs}
     size, mask = len(next(iter(named.values()))), named.get("attention_mask")
     real = None if mask is None else mask.cpu().numpy() != 0

@@ -30,7 +30,11 @@ class Kept:
 
 
 def key_of(settings: Any, sources: Iterable[str | Path] = (), inputs: Iterable[str] = ()) -> str:
-    """`sources` are any files. `inputs` are results, which also stand for the files they keep."""
+    """A hash of everything that a result is made from. If it changes, the result is out of date.
+
+    `sources` are plain files. `inputs` are the results of earlier jobs, and a manifest among them
+    also counts the files that it lists.
+    """
     upstream = [_read(Path(name)) for name in inputs]
     made_from = [(receipt.get("key"), receipt.get("files")) for receipt in upstream]
     return digest(settings, file_hashes(sources), made_from)

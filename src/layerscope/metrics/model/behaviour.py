@@ -102,7 +102,7 @@ def candidates(reader: Reader, task: Task, examples: list[Example]) -> list[list
 def log_probabilities(
     model: Any, reader: Reader, task: Task, examples: list[Example]
 ) -> np.ndarray:
-    """Of each label's tokens, from the first in which the labels differ: queries x labels.
+    """Each label's log probability, from the first token where labels differ: queries x labels.
 
     The prefix that all queries share is computed once, and logits only where a label is predicted.
     """

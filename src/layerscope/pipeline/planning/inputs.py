@@ -13,9 +13,10 @@ from layerscope.storage.hashes import KNOWN_HASHES, file_hashes, files_of
 
 
 def data_digest(data: Data) -> str:
-    """Of what the data holds, and not of where its files happen to be.
+    """A hash of what the data holds, wherever its files are.
 
-    It is part of the name of a folder of checkpoints, so for images its value must never change.
+    It is part of the name of a folder of checkpoints. So the same images must give the same hash
+    in every release, or an upgrade would train finished seeds again.
     """
     paths = {
         "texts": data.texts,

@@ -61,7 +61,7 @@ class Training:
 
     @cached_property
     def _starting_files(self) -> list[str]:
-        """Of the weights and the config alone, so that a new README trains nothing."""
+        """Only the weights and the config count, so that a new README trains nothing."""
         files = model_files(self.model)
         return file_hashes(file for file in files if file.lower().endswith(READ_BY_TIMM))
 

@@ -15,7 +15,7 @@ from layerscope.storage.hashes import file_hashes
 
 
 def user_code(reference: str) -> str:
-    """Of `module:function`, of the user's modules that it imports, and of the files that they name.
+    """A hash of `module:function`, the user's modules that it imports, and the files they name.
 
     Other functions in its module count only if it uses them, so each metric there reruns alone.
     """
