@@ -11,6 +11,8 @@ SECTIONS = {
     "extraction": "models.extraction",
     "language": "models.language",
     "capture": "models.capture",
+    "inspection": "models.inspection",
+    "tokens": "models.tokens",
     "scoring": "models.scoring",
     "model-metrics": "models.model_metrics",
     "training": "workflow.training",

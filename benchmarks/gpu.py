@@ -17,7 +17,7 @@ from tqdm import tqdm
 import layerscope as ls
 from benchmarks.layers import LONG, PAPER, WIDE, named, synthetic
 from benchmarks.timing import cost, header, line, scratch
-from layerscope.data.samples import load_samples
+from layerscope.data.sample_files import load_samples
 from layerscope.models.devices import full_precision
 from layerscope.models.reading import Reading
 from layerscope.pipeline.config.loading import check

@@ -6,15 +6,27 @@ import numpy as np
 import timm
 import torch
 import transformers
-from support import GPT2, SMOLLM, TEXTS, VIT_TINY, image_folder, run_job, run_stages
+from support import (
+    DISTILBERT,
+    GPT2,
+    RESNET,
+    SMOLLM,
+    TEXTS,
+    VIT_TINY,
+    image_folder,
+    run_job,
+    run_stages,
+)
 
 import layerscope as ls
 from benchmarks.layers import VIT_SMALL
 from benchmarks.timing import Cost, cost, header, line, ratio, scratch
-from layerscope.data.samples import load_samples
+from layerscope.data.sample_files import load_samples
 from layerscope.data.tasks import build_task
 from layerscope.metrics.interface.catalog import METRICS
 from layerscope.metrics.model.behaviour import log_probabilities
+from layerscope.models.batches import Batch
+from layerscope.models.inspection import inspect
 from layerscope.models.loading import text_reader
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.reading import Reading
@@ -119,6 +131,48 @@ def capture():
             against("`Recorder.record`, the same", cost(lambda: recorder.record(step=0), 6), bare)
 
 
+def inspection():
+    """What `capture` does before its pass: the experiments and the checks."""
+    header("Model", "Experiments and checks", "One sample's forward pass")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILBERT)
+    texts = dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))
+    images = {"": torch.randn(16, 3, 224, 224)}
+    for name, inputs in (
+        (VIT_TINY, images),
+        (RESNET, images),
+        (DISTILBERT, texts),
+        (SMOLLM, texts),
+    ):
+        model = (
+            timm.create_model(name).eval()
+            if inputs is images
+            else transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
+        )
+        batch = Batch(inputs, np.arange(len(next(iter(inputs.values())))))
+        one = batch.take([0])
+        plain = cost(lambda: forward(model, [one.main if inputs is images else one.inputs]), 2)
+        line(name, cost(lambda: inspect(model, [batch]), 2), plain)
+
+
+def tokens():
+    header("`pooling: none` on distilgpt2", "`capture`", "Ratio to `mean`", "CKA", "With intervals")
+    model = transformers.AutoModel.from_pretrained("distilbert/distilgpt2")
+    for count in (16, 256):
+        ids = torch.randint(50_000, (count, 64), generator=torch.Generator().manual_seed(0))
+        pooled, each = (
+            cost(lambda: ls.capture(model, ids.split(16), p), 3) for p in ("mean", "none")
+        )
+        line(
+            f"{count} texts, {len(each.result.sample_ids):,} tokens kept",
+            each,
+            ratio(each, pooled, 2),
+            *(
+                cost(lambda: ls.measure(each.result, "cka", intervals=on), 1)
+                for on in (False, True)
+            ),
+        )
+
+
 @torch.no_grad()
 def scoring():
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
@@ -129,7 +183,8 @@ def scoring():
         reader.tokenizer(context + task.question(given), return_tensors="pt")
         for given, _ in task.queries
     ]
-    ours = cost(lambda: log_probabilities(model, reader, task, task.examples))
+    network = Reading.of(model, reader.task(task)).network
+    ours = cost(lambda: log_probabilities(network, reader, task, task.examples))
     plain = cost(
         lambda: np.array(
             [model(**p, logits_to_keep=1).logits[0, 0].log_softmax(0)[letters] for p in prompts]
@@ -152,9 +207,13 @@ def model_metrics():
         plan = cost(lambda: run_stages(run, measure=False), 0).result
         probe = load_samples(plan.folder / "cache/probe.json")
         measured = MeasuredModel.of_checkpoint(
-            plan.run.model, Checkpoint(), probe[:32], torch.device("cpu"), spare=lambda: probe[32:]
+            plan.run.model,
+            Checkpoint(),
+            probe[:32],
+            [torch.device("cpu")],
+            spare=lambda: probe[32:],
         )
-        passes = ([b.inputs for b in measured.reading.batches(probe[:n])] for n in (8, 32))
+        passes = ([b.main for b in measured.reading.batches(probe[:n])] for n in (8, 32))
         line(
             "Bare forward pass",
             *(cost(lambda: forward(measured.loaded.module, batches), 1) for batches in passes),

@@ -11,9 +11,11 @@ from support import GPT2, PYTHIA, ROOT, SMOLLM, draw_all, run_stages, stored, ti
 from test_models import close, hooked
 
 import layerscope as ls
+from layerscope.data.samples import Samples
 from layerscope.data.tasks import Task, build_task, controls
 from layerscope.data.tokenising import Reader
 from layerscope.metrics.model.behaviour import log_probabilities
+from layerscope.models.reading import Reading
 from layerscope.settings.sections import Data
 
 PROMPT = (
@@ -124,9 +126,10 @@ def test_shared_prefix_scores_equal_one_pass_per_answer(here, labels, end):
             model(ids).logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None]).double().sum()
         )
 
+    network = Reading.of(model, Samples(["a"], None, tokens=[[3, 1, 4]])).network
     with torch.no_grad():
         for examples in (task.examples, []):
-            found = log_probabilities(model, Reader(tokenizer, 1000), task, examples)
+            found = log_probabilities(network, Reader(tokenizer, 1000), task, examples)
             context = "".join(f"{x} is {y}, " for x, y in examples)
             expected = np.array(
                 [

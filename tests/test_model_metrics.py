@@ -57,7 +57,7 @@ def measured(model, before=None, **args):
         spec,
         Checkpoint(1, "step", "now.pt"),
         SAMPLES,
-        torch.device("cpu"),
+        [torch.device("cpu")],
         3,
         Checkpoint(0, "step", "before.pt"),
     )
@@ -158,13 +158,14 @@ def test_grouped_causal_attention_is_real_and_does_not_outlive_its_batch(kernel)
     expected = model(torch.tensor(samples.tokens), output_attentions=True).attentions
     model.set_attn_implementation(kernel)
     reading, seen, alive = Reading.of(model, samples), [], []
-    with (
-        watching_attention(
-            reading.network, lambda _, w: (seen.append(w.clone()), alive.append(weakref.ref(w)))
-        ),
-        torch.no_grad(),
-    ):
-        reading.network.call(next(reading.batches(samples)))
+    batch = next(reading.batches(samples))
+
+    def keep(_, attention):
+        seen.append(attention.weights.clone())
+        alive.append(weakref.ref(attention.weights))
+
+    with watching_attention(reading.network, batch, keep), torch.no_grad():
+        reading.network.call(batch)
     torch.testing.assert_close(seen, list(expected))
     gc.collect()
     assert [each() for each in alive] == [None, None]
@@ -269,7 +270,7 @@ def test_gpt2(here):
         }
     )
     results, model = draw_all(plan), transformers.AutoModelForCausalLM.from_pretrained(GPT2)
-    from layerscope.data.samples import load_samples
+    from layerscope.data.sample_files import load_samples
 
     texts = [
         torch.tensor([ids]) for ids in load_samples(plan.folder / "cache/probe.json").tokens[:4]

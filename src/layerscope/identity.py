@@ -34,6 +34,8 @@ class Identity:
     """For drawn samples: each sample's line in its file, or its place among the sorted files."""
     source_size: int | None = None
     """How many samples the data has in all."""
+    groups: Sequence[int] | None = None
+    """If the rows are tokens: the sample of each. Rows of one sample are not independent."""
 
     @property
     def names(self) -> list[str]:
@@ -41,10 +43,20 @@ class Identity:
         return list(map(str, range(self.count)) if self.ids is None else self.ids)
 
     def take(self, rows: Sequence[int]) -> "Identity":
-        columns = ("ids", "hashes", "labels", "source_rows")
+        columns = ("ids", "hashes", "labels", "source_rows", "groups")
         known = {name: values for name in columns if (values := getattr(self, name)) is not None}
         taken: dict[str, Any] = {name: [each[i] for i in rows] for name, each in known.items()}
         return replace(self, count=len(rows), **taken)
+
+    def of_tokens(self, samples: Sequence[int], positions: Sequence[int]) -> "Identity":
+        """The identity of rows that are the tokens at these positions of these samples."""
+        own, names = self.take(samples), self.names
+        ids = [f"{names[i]}@{position}" for i, position in zip(samples, positions, strict=True)]
+        hashes = own.hashes and [
+            input_hash(f"{value} {position}")
+            for value, position in zip(own.hashes, positions, strict=True)
+        ]
+        return Identity(len(ids), ids, hashes, own.labels, groups=samples)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,23 @@
-"""What layer names mean, and layers that are read only when they are needed."""
+"""What the names of layers and poolings mean, and layers that are read only when needed."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from layerscope.errors import unknown
 
 T = TypeVar("T")
 OUTSIDE_BLOCKS = {"embed": -1, "patch_embed": -1, "pos_embed": -1, "final_norm": 1}
+EACH_TOKEN = "none"
+"""The pooling under which each token is a sample."""
+POSITION = r"position_-?\d+"
+"""The name of a pooling that takes the token at one position."""
+
+
+def pooling_named(given: object) -> str:
+    """A pooling's name, where a bare number means that position."""
+    return f"position_{int(text)}" if re.fullmatch(r"-?\d+", text := str(given)) else text
 
 
 def block_name(number: int) -> str:
@@ -45,14 +55,20 @@ def evenly(items: Sequence[T], count: int) -> list[T]:
     return [items[i] for i in sorted(picks)] if items else []
 
 
+def is_pattern(name: str) -> bool:
+    return bool(set(name) & set("*?["))
+
+
 def select(wanted: Iterable[str], available: Iterable[str]) -> list[str]:
-    """Resolve a user's layer names, where a bare number means that block."""
+    """Resolve a user's layer names and globs, where a bare number means that block."""
     valid, chosen = list(available), []
     for name in map(str, wanted):
         name = block_name(int(name)) if name.isdigit() and name not in valid else name
-        if name not in valid:
+        # A glob also matches each pass of a shared module, which is named like `norm@2`.
+        matches = (x for x in valid if fnmatchcase(x, name) or fnmatchcase(x, f"{name}@*"))
+        if not (found := [name] if name in valid else list(matches)):
             raise unknown("layer", name, valid)
-        chosen.append(name)
+        chosen += found
     return list(dict.fromkeys(chosen))
 
 

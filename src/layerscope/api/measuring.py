@@ -20,7 +20,16 @@ from layerscope.storage.activations import Activations
 from layerscope.storage.series import choose
 from layerscope.storage.tables import tidy
 
-MODEL_OPTIONS = ("batches", "data", "tokenizer", "pooling", "classes", "layers", "samples")
+MODEL_OPTIONS = (
+    "batches",
+    "data",
+    "tokenizer",
+    "pooling",
+    "classes",
+    "layers",
+    "samples",
+    "token_samples",
+)
 
 
 @at_full_precision
@@ -72,8 +81,8 @@ def measure(
         The metric's settings, as in a config. If `source` is a model, also:
 
         - `batches`: its inputs, as for `capture`.
-        - `samples`, `pooling` and `layers`: as for `Recorder`. The metrics of kind ``model`` take
-          only `samples`.
+        - `samples`, `pooling`, `layers` and `token_samples`: as for `Recorder`. The metrics of
+          kind ``model`` take only `samples`.
         - `data` and `tokenizer`: a task or concepts in place of `batches`, such as
           ``data={"task": "modular"}``.
         - `classes`: the label that each output of the model's head stands for. Without it,

@@ -1,8 +1,10 @@
 """Running the user's own model for `measure` and the Recorder, and leaving it as it was."""
 
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,25 +15,24 @@ from layerscope.data.arrays import as_texts
 from layerscope.data.samples import Samples
 from layerscope.data.tokenising import Reader
 from layerscope.errors import InputError
+from layerscope.layers import pooling_named
 from layerscope.metrics.interface.running import Keys, Measurement
 from layerscope.metrics.interface.view import Row
 from layerscope.models import user_batches
-from layerscope.models.anatomy import context_length, unwrapped
-from layerscope.models.batches import Batch
-from layerscope.models.collecting import collect
-from layerscope.models.inspection import inspect
+from layerscope.models.anatomy import context_length, is_users_own, unwrapped
 from layerscope.models.loading import Loaded, configured_classes
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.network import Network
 from layerscope.models.objective import SPARE_SAMPLES
-from layerscope.models.pooling import choose_poolings, require_tokens_to_average
+from layerscope.models.pooling import Pooling, choose_poolings
 from layerscope.models.reading import Reading
 from layerscope.models.sample_draw import Draw, draw
-from layerscope.settings.base import checked
+from layerscope.settings.base import TOKEN_SAMPLES, checked
 from layerscope.settings.sections import Data
 from layerscope.storage.activations import Activations
 
 Names = Sequence[str | int] | str | int | None
+Poolings = Sequence[Pooling | int] | Pooling | int | None
 
 
 def rows(
@@ -41,10 +42,11 @@ def rows(
     batches: Any = None,
     data: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
-    pooling: Names = None,
+    pooling: Poolings = None,
     classes: Iterable[Any] | None = None,
     layers: Names = None,
     samples: int = 1000,
+    token_samples: int = TOKEN_SAMPLES,
 ) -> list[Row]:
     """`models` is the whole series, and `chosen` has the keys of those to measure."""
     metric, first = measurement.metric, unwrapped(next(iter(models.values())))
@@ -59,23 +61,18 @@ def rows(
     prompts = None if data is None else reader_for(first).prompts(_prompt_data(data, metric.needs))
     with undisturbed(*models.values()):
         if metric.kind != "model":
-            drawn = prompts or draw(batches, samples)
+            drawn = prompts or draw(batches, samples, first)
             moments = metric.kind == "tokens" or metric.also_tokens
-            return [
-                *measurement.of_series(
-                    [
-                        (keys, activations(models[number], drawn, pooling, layers, moments)[0])
-                        for number, keys in chosen.items()
-                    ]
-                )
-            ]
+            options = drawn, pooling, layers, moments, "the model", token_samples
+            series = [(keys, activations(models[n], *options)[0]) for n, keys in chosen.items()]
+            return list(measurement.of_series(series))
         if pooling is not None or layers is not None:
             raise InputError(
                 f"`{metric.name}` measures every block, and takes no `pooling` or `layers`."
             )
         count = measurement.settings.get("samples", 0)
         spare = SPARE_SAMPLES if "loss" in metric.checks else 0
-        every = prompts or draw(batches, count + spare).as_samples(first)
+        every = prompts or draw(batches, count + spare, first).samples
         stated = None if classes is None else as_texts(classes)
         found, previous = [], None
         earlier = [number for number in models if number not in chosen][
@@ -98,37 +95,35 @@ def rows(
 
 def activations(
     model: Any,
-    samples: Draw | Samples,
-    pooling: Names,
+    drawn: Draw | Samples,
+    pooling: Poolings,
     layers: Names,
     moments: bool,
     where: str = "the model",
+    token_samples: int = TOKEN_SAMPLES,
 ) -> tuple[Activations, Network]:
-    if isinstance(samples, Samples):
-        reading = Reading.of(unwrapped(model), samples, as_names(layers))
-        poolings = choose_poolings(reading.network, True, as_names(pooling))
-        return reading.activations(samples, poolings, False), reading.network
-    network, identity = (
-        inspect(model, next(samples.batches(model)), as_names(layers)),
-        samples.identity,
-    )
-    poolings = choose_poolings(network, False, as_names(pooling))
-    stream = with_tokens_to_average(network, poolings, samples.batches(model))
-    found = collect(network, stream, poolings, identity.count, moments, where)
-    return Activations(found.pooled, identity, identity.labels, found.moments), network
+    samples = drawn if isinstance(drawn, Samples) else drawn.samples
+    reading = Reading.of(unwrapped(model), samples, as_names(layers))
+    warn_of_notices(reading.network)
+    poolings = choose_poolings(reading.network, bool(samples.marks), as_poolings(pooling))
+    found = reading.activations(samples, poolings, moments, where, token_samples=token_samples)
+    if isinstance(drawn, Draw):
+        found = replace(found.take(drawn.order), identity=drawn.identity)
+    return found, reading.network
 
 
 def as_names(given: Names) -> list[str] | None:
     return None if given is None else [str(name) for name in np.atleast_1d(given)]
 
 
-def with_tokens_to_average(
-    network: Network, poolings: list[str], batches: Iterable[Batch]
-) -> Iterator[Batch]:
-    for batch in batches:
-        if batch.mask is not None:
-            require_tokens_to_average(network, poolings, int(batch.mask.sum(1).min()))
-        yield batch
+def as_poolings(given: Poolings) -> list[Pooling] | None:
+    listed = given if isinstance(given, list | tuple) else [given]
+    return None if given is None else [x if callable(x) else pooling_named(x) for x in listed]
+
+
+def warn_of_notices(network: Network) -> None:
+    for notice in network.notices:
+        warnings.warn(notice, stacklevel=3)
 
 
 @contextmanager
@@ -153,11 +148,14 @@ def undisturbed(*models: torch.nn.Module) -> Iterator[None]:
 
 
 def _as_loaded(model: Any, classes: list[str] | None) -> Loaded:
-    """A head is taken to be trained if its classes are known, or if it is a language model's."""
+    """A head is taken to be trained if its classes are known, if it is a language model's, or if
+    the model is the user's own."""
     model = unwrapped(model)
     known = classes or configured_classes(model)
     predicts_tokens = getattr(model, "get_output_embeddings", lambda: None)() is not None
-    return Loaded(model, bool(known) or predicts_tokens, known, bool(classes))
+    return Loaded(
+        model, bool(known) or predicts_tokens or is_users_own(model), known, bool(classes)
+    )
 
 
 def _prompt_data(given: Mapping[str, Any], needs: Sequence[str]) -> Data:

@@ -24,6 +24,7 @@ RELATED = 0.2
 def weight_sketch(parameters: Mapping[str, torch.Tensor]) -> list[float]:
     """Some entries of each weight matrix, on one scale. They show if two models are related."""
     matrices = [tensor.detach() for tensor in parameters.values() if tensor.ndim > 1]
+    matrices = [matrix for matrix in matrices if not matrix.is_meta]  # unless they are offloaded
     parts = []
     for matrix in matrices:
         step = max(matrix.numel() * len(matrices) // SKETCH_SIZE, 1) | 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from operator import length_hint
 from pathlib import Path
 from typing import Any
@@ -10,27 +10,37 @@ from typing import Any
 import numpy as np
 import torch
 
-from layerscope.api.models import Names, activations, as_names, undisturbed, with_tokens_to_average
+from layerscope.api.models import (
+    Names,
+    Poolings,
+    activations,
+    as_names,
+    as_poolings,
+    undisturbed,
+    warn_of_notices,
+)
 from layerscope.api.recorded_series import RecordedSeries, weight_sketch
 from layerscope.api.rows import Layers
 from layerscope.errors import InputError
 from layerscope.models import user_batches
-from layerscope.models.anatomy import unwrapped
 from layerscope.models.batches import Batch
 from layerscope.models.collecting import collect
 from layerscope.models.inspection import inspect
-from layerscope.models.pooling import choose_poolings
+from layerscope.models.pooling import Pooling, choose_poolings
 from layerscope.models.sample_draw import draw
-from layerscope.models.weights import weights_hash
-from layerscope.storage.activations import write_activations
+from layerscope.models.token_draw import TokenDraw
+from layerscope.models.weights import model_hash
+from layerscope.settings.base import TOKEN_SAMPLES
+from layerscope.storage.activations import Activations, write_activations
 from layerscope.storage.series import Checkpoint
 
 
 def capture(
     model: torch.nn.Module,
     batches: Iterable[Any],
-    pooling: str | None = None,
+    pooling: Pooling | int | None = None,
     layers: Names = None,
+    token_samples: int = TOKEN_SAMPLES,
 ) -> Layers:
     """Run a model on some batches, and return each layer's activations.
 
@@ -44,12 +54,18 @@ def capture(
         A DataLoader or any other iterable of batches, or one batch. A batch is a tensor, an
         ``(inputs, labels)`` pair, or a dict of the model's arguments. An attention mask needs the
         dict.
-    pooling : {"cls", "mean", "last"}, optional
+    pooling : {"cls", "mean", "last", "none"}, int or function, optional
         How a sample's tokens become one vector: the class token, their mean, or the last real
         token. The default is ``"cls"`` if the model has a class token, and ``"mean"`` otherwise.
+        With ``"none"`` each real token is a row. A number is a position among the real tokens,
+        from the end if it is negative. A function takes samples x tokens x features, and a mask
+        if it has a second argument, and returns samples x features.
     layers : str, int or list, optional
-        Which layers to keep: names such as ``"block_03"``, block numbers, or the path of any
-        submodule. By default the embeddings, every block and the final norm.
+        Which layers to keep: names such as ``"block_03"``, block numbers, the path of any
+        submodule, or a glob such as ``"*.mlp"``. By default the embeddings, every block and the
+        final norm.
+    token_samples : int
+        With ``pooling="none"``: the most tokens to keep. They are drawn with a fixed seed.
 
     Returns
     -------
@@ -57,7 +73,8 @@ def capture(
         ``{layer name: N x D float32 array}``, in order of depth. Rows are in the order of the
         batches, or of the dataset if a DataLoader shuffles it. The attributes `sample_ids` and
         `labels` have one entry per row, in the same order. Two captures are matched by their inputs
-        when they are compared.
+        when they are compared. If the rows are tokens, `token_rows` gives the sample, position and
+        token id of each.
 
     Examples
     --------
@@ -71,31 +88,36 @@ def capture(
     """
     indices, unsorted = _index_batches(batches)
     seen: list[user_batches.UserBatch] = []
+    hashes: list[int] = []
 
     def placed() -> Iterator[Batch]:
-        start = 0
         for batch in user_batches.read(batches, indices):
             seen.append(replace(batch, inputs={}))
-            yield batch.placed(model, np.arange(start, start := start + len(batch.hashes)))
+            hashes.extend(batch.hashes)
+            yield batch.placed(model, np.arange(len(hashes) - len(batch.hashes), len(hashes)))
 
     with undisturbed(model):
         stream = placed()
-        first = next(stream, None)
-        if first is None:
+        if not (examples := list(islice(stream, 1))):
             raise InputError("there are no batches.")
-        network = inspect(model, first, as_names(layers))
-        chosen = choose_poolings(network, False, as_names(pooling))[:1]
-        room = first.size * length_hint(indices or batches, 1)
-        found = collect(
-            network, with_tokens_to_average(network, chosen, chain([first], stream)), chosen, room
-        )
-    pooled, identity = found.pooled[chosen[0]], user_batches.identity_of(seen)
-    if unsorted and indices and identity.ids:
-        order = sorted(range(identity.count), key=list(chain(*indices)).__getitem__)
-        identity = identity.take(order)
-        for name in pooled:
-            pooled[name] = pooled[name][order]
-    return Layers.of(pooled, identity, chosen[0])
+        if not examples[0].main.is_floating_point() and examples[0].is_text:
+            examples += stream  # token ids are small, and the longest text shows the most
+        network = inspect(model, examples, as_names(layers))
+        warn_of_notices(network)
+        chosen = choose_poolings(network, False, as_poolings(pooling))[:1]
+        room = examples[0].size * length_hint(indices or batches, 1)
+        token_draw = TokenDraw(_count(token_samples, "token_samples"), hashes)
+        found = collect(network, chain(examples, stream), chosen, room, token_draw=token_draw)
+    result = Activations(found.pooled, user_batches.identity_of(seen), token_rows=found.token_rows)
+    if unsorted and indices and result.identity.ids:
+        result = result.take(sorted(range(len(hashes)), key=list(chain(*indices)).__getitem__))
+    return Layers.of(result)
+
+
+def _count(given: int, name: str) -> int:
+    if given < 1:
+        raise InputError(f"`{name}` must be at least 1, not {given}.")
+    return given
 
 
 def _index_batches(batches: Any) -> tuple[list[list[Any]] | None, bool]:
@@ -129,14 +151,17 @@ class Recorder:
         every record sees the same samples, also after a restart.
     folder : str or Path
         Where the files go. The files of an earlier training are moved to a subfolder.
-    pooling : str or list, optional
-        One or more of ``"cls"``, ``"mean"`` and ``"last"``. By default all that suit the model.
+    pooling : str, int, function or list, optional
+        One or more poolings, as for `capture`. By default those of ``"cls"``, ``"mean"`` and
+        ``"last"`` that suit the model.
     layers : str, int or list, optional
         As for `capture`.
     token_moments : bool
         Whether to store the covariances over tokens, which `token_covariance` and `spectrum` use.
     samples : int
         How many samples to draw.
+    token_samples : int
+        As for `capture`.
 
     Examples
     --------
@@ -154,21 +179,21 @@ class Recorder:
         model: torch.nn.Module,
         batches: Iterable[Any],
         folder: str | Path,
-        pooling: Names = None,
+        pooling: Poolings = None,
         layers: Names = None,
         token_moments: bool = True,
         samples: int = 1000,
+        token_samples: int = TOKEN_SAMPLES,
     ) -> None:
-        if samples < 1:
-            raise InputError(f"`samples` must be at least 1, not {samples}.")
         self.model = model
         self.folder = Path(folder)
         self.layers = as_names(layers)
         self.token_moments = token_moments
-        self.pooling = as_names(pooling)
+        self.pooling = as_poolings(pooling)
+        self.token_samples = _count(token_samples, "token_samples")
         self._series = RecordedSeries(self.folder)
         with undisturbed(model):
-            self._draw = draw(batches, samples)
+            self._draw = draw(batches, _count(samples, "samples"), model)
 
     def record(self, *, epoch: int | None = None, step: int | None = None) -> Path:
         """Write the model's present activations to a file.
@@ -188,10 +213,9 @@ class Recorder:
             raise InputError("give either `epoch` or `step`, as a whole number from 0 up.")
         now, identity = Checkpoint(int(number), unit), self._draw.identity
         with undisturbed(self.model):
-            found, network = activations(
-                self.model, self._draw, self.pooling, self.layers, self.token_moments, now.name
-            )
-        weights = weights_hash(unwrapped(self.model).state_dict())
+            options = self.pooling, self.layers, self.token_moments, now.name, self.token_samples
+            found, network = activations(self.model, self._draw, *options)
+        weights = model_hash(network.model)
         provenance: dict[str, Any] = {
             "seed": 0,
             "checkpoint": now.number,

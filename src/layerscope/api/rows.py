@@ -7,6 +7,7 @@ import numpy as np
 
 from layerscope.errors import InputError, unknown
 from layerscope.identity import Identity, Pairing, match
+from layerscope.storage.activations import Activations
 
 Match = Literal["identity", "row"]
 
@@ -42,12 +43,17 @@ class Layers(dict[str, np.ndarray]):
     sample_ids: list[str]
     labels: list[str] | None
     pooling: str
+    token_rows: np.ndarray | None
+    """If each row is a token: its sample's number, its position and its token id."""
 
     @classmethod
-    def of(cls, layers: Mapping[str, np.ndarray], identity: Identity, pooling: str) -> "Layers":
+    def of(cls, activations: Activations) -> "Layers":
+        [(pooling, layers)] = activations.pooled.items()
+        identity, _ = activations.rows_of(pooling)
         found = cls({name: Rows.of(values, identity) for name, values in layers.items()})
         found.sample_ids, found.pooling = identity.names, pooling
         found.labels = None if identity.labels is None else list(identity.labels)
+        found.token_rows = activations.token_rows
         return found
 
     def __repr__(self) -> str:

@@ -21,6 +21,8 @@ class Item:
     """Its place in the data, from 0: its line, its row, or its place among the sorted files."""
     draw_key: int | None = None
     """What the seeded order depends on, if not the id. Line-aligned files then draw alike."""
+    target: str | None = None
+    """The text that the decoder of an encoder-decoder reads."""
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,32 @@
 """Samples as a model takes them, decoded or tokenised once for all checkpoints."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from layerscope.errors import InputError
 from layerscope.identity import Identity
-from layerscope.settings.resources import threads
-from layerscope.storage.files import atomic, read_json, write_json
 
-PER_SAMPLE = "ids", "tokens", "hashes", "source_rows"
+PER_SAMPLE = "ids", "tokens", "decoder_tokens", "inputs", "hashes", "source_rows"
+Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Samples:
+    """The samples are in one of `pixels`, `tokens` and `inputs`."""
+
     ids: list[str]
     labels: list[str] | None
     pixels: np.ndarray | None = None
     """N x C x H x W bytes, mapped from disk. Without a `mean` in `facts`, the model's own input."""
     tokens: list[list[int]] = field(default_factory=list)
     """Token sequences: one per sample, unless there are `marks`."""
+    decoder_tokens: list[list[int]] = field(default_factory=list)
+    """For an encoder-decoder: what its decoder reads, for each sample."""
+    inputs: list[Arrays] = field(default_factory=list)
+    """For any other data: the model's arguments for each sample, as a batch of one."""
     marks: list[list[int]] = field(default_factory=list)
     """(sequence, position, sample): a sample is the mean of the tokens marked for it."""
     hashes: list[int] = field(default_factory=list)
@@ -48,49 +50,51 @@ class Samples:
         lists = {name: getattr(self, name)[part] for name in PER_SAMPLE}
         return replace(self, labels=labels, pixels=pixels, **lists)
 
+    def take(self, rows: Sequence[int]) -> "Samples":
+        """A copy of these samples. A slice of them copies no pixels."""
+        lists = {name: getattr(self, name) for name in (*PER_SAMPLE, "labels")}
+        taken: dict[str, Any] = {
+            name: each and [each[row] for row in rows] for name, each in lists.items()
+        }
+        return replace(self, pixels=None if self.pixels is None else self.pixels[rows], **taken)
+
     def cut(self, length: int) -> "Samples":
-        return replace(self, tokens=[sequence[:length] for sequence in self.tokens])
+        """With each text cut to this many tokens."""
+        tokens, targets = (
+            [x[:length] for x in each] for each in (self.tokens, self.decoder_tokens)
+        )
+        return replace(self, tokens=tokens, decoder_tokens=targets)
 
+    @property
+    def have_one_shape(self) -> bool:
+        return self.pixels is not None or len(self._by_shape()) == 1
 
-def save_samples(path: Path, samples: Samples) -> None:
-    """Write all but the pixels, which `save_pixels` has put beside this path."""
-    write_json(path, asdict(replace(samples, pixels=None)))
+    @property
+    def longest_input(self) -> int:
+        """The most positions in any of `inputs`, if they are sequences."""
+        return max(
+            (x.shape[1] for each in self.inputs for x in each.values() if x.ndim > 1), default=1
+        )
 
+    def _by_shape(self) -> list[list[int]]:
+        rows = defaultdict(list)
+        for row, arrays in enumerate(self.inputs):
+            rows[str({name: x.shape for name, x in arrays.items()})].append(row)
+        return list(rows.values())
 
-def sample_files(path: Path, samples: Samples) -> list[Path]:
-    return [path, path.with_suffix(".npy")] if samples.ids and not samples.tokens else [path]
-
-
-def load_samples(path: Path) -> Samples:
-    stored = read_json(path)
-    stored["controls"] = {name: Samples(**control) for name, control in stored["controls"].items()}
-    if not stored["tokens"] and stored["ids"]:
-        stored["pixels"] = np.load(path.with_suffix(".npy"), mmap_mode="r")
-    return Samples(**stored)
-
-
-def save_pixels(path: Path, items: Sequence[Any], decode: Callable[[Any], np.ndarray]) -> None:
-    """Decode on the job's threads and write in order, with memory for a few images only."""
-    header: dict[str, Any] = {
-        "descr": "|u1",
-        "fortran_order": False,
-        "shape": (len(items), *decode(items[0]).shape),
-    }
-    bar = tqdm(total=len(items), desc="decoding images", unit="image", delay=3, mininterval=1)
-    with (
-        atomic(path.with_suffix(".npy")) as scratch,
-        scratch.open("wb") as file,
-        ThreadPoolExecutor(threads()) as pool,
-        bar,
-    ):
-        np.lib.format.write_array_header_1_0(file, header)
-        for start in range(0, len(items), 256):
-            for i, pixels in enumerate(pool.map(decode, items[start : start + 256]), start):
-                if pixels.shape != header["shape"][1:]:
-                    raise InputError(
-                        f"the model's image processor gives {items[i].id} and {items[0].id} "
-                        "different shapes, and all must have one. Crop or pad the images to one "
-                        "aspect ratio."
-                    )
-                file.write(pixels.tobytes())
-                bar.update()
+    def alike(self, size: int) -> Iterator[tuple[np.ndarray, Arrays]]:
+        """Up to `size` samples of one shape at a time: their rows, and a copy of their arrays."""
+        if self.pixels is not None:
+            for start in range(0, len(self), size):
+                pixels = np.array(self.pixels[start : start + size])
+                yield np.arange(start, start + len(pixels)), {"": pixels}
+        for group in self._by_shape():
+            for rows in (group[start : start + size] for start in range(0, len(group), size)):
+                # An array that is not one per sample, such as a causal mask, comes from the first.
+                arrays = {
+                    name: np.concatenate([self.inputs[row][name] for row in rows])
+                    if first.shape[:1] == (1,)
+                    else np.array(first)
+                    for name, first in self.inputs[rows[0]].items()
+                }
+                yield np.array(rows), arrays

@@ -28,14 +28,15 @@ def open_corpus(data: Data) -> Corpus:
 
 def _text_corpus(path: Path, data: Data) -> Corpus:
     keys = [data.column] if data.column else ["text", "messages"]
-    read = require_table if is_table(path, data.label_column) else read_table
+    read = require_table if data.target_column or is_table(path, data.label_column) else read_table
     inputs: dict[int, Input]
     if table := read(path, keys, data.label_column):
         places = (f"{path}, line {line}" for line, _ in table.records)
         inputs = dict(enumerate(map(as_input, table.cells(table.key), places)))
         labels = table.labels(data.label_column)
+        targets = table.texts(data.target_column.lower()) if data.target_column else None
     else:
-        inputs, labels = dict(read_lines(path)), None
+        inputs, labels, targets = dict(read_lines(path)), None, None
     items = [
         Item(
             f"{i + 1}: {opening(given)}",
@@ -43,6 +44,7 @@ def _text_corpus(path: Path, data: Data) -> Corpus:
             partial(copy, given),
             row,
             i,
+            targets[i] if targets else None,
         )
         for i, (row, given) in enumerate(inputs.items())
     ]

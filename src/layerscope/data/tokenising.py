@@ -55,6 +55,12 @@ class Reader:
             raise InputError(f"the text {texts[tokens.index([])]!r} has no tokens.")
         return tokens
 
+    def targets(self, texts: Sequence[str], limit: int | None, start: int) -> list[list[int]]:
+        """What a decoder reads while it predicts these texts: each shifted right by one token."""
+        limit = min(limit or self.context, self.context)
+        encoded = self.tokenizer(text_target=list(texts), truncation=True, max_length=limit)
+        return [[start, *ids[:-1]] for ids in encoded["input_ids"]]
+
     def _templated(self, messages: Messages) -> str:
         if not self.tokenizer.chat_template:
             raise InputError(

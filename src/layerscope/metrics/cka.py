@@ -31,7 +31,7 @@ from layerscope.numerics.arrays import (
 )
 from layerscope.numerics.intervals import Estimate, Pairs
 
-METRIC = Metric(__name__, "pairs", pair_figures("cka", "CKA"))
+METRIC = Metric(__name__, "pairs", pair_figures("cka", "CKA"), within={"cka": (0, 1)})
 
 INTERVAL_ROWS = 1024
 

@@ -17,7 +17,13 @@ from layerscope.numerics.dimension import linked_error
 from layerscope.numerics.intervals import Z95, Pairs
 from layerscope.numerics.neighbours import nearest
 
-METRIC = Metric(__name__, "pairs", pair_figures("mutual_knn", "Mutual k-NN"), NeighbourSettings)
+METRIC = Metric(
+    __name__,
+    "pairs",
+    pair_figures("mutual_knn", "Mutual k-NN"),
+    NeighbourSettings,
+    within={"mutual_knn": (0, 1)},
+)
 
 
 def measure(view: View, neighbours: int) -> PairTable:

@@ -34,6 +34,7 @@ METRIC = Metric(
     ),
     ProbeSettings,
     checks=("labels",),
+    within={"probe": (0, 1)},
 )
 
 FOLDS = 5
@@ -42,14 +43,14 @@ BLOCK = 2**22
 
 
 def measure(view: View, permutations: int, penalty: float) -> Iterator[Row]:
-    def rows(x: Array, classes: np.ndarray) -> Iterator[Row]:
-        yield row("probe", accuracy(x, classes, permutations, penalty))
+    def rows(x: Array, classes: np.ndarray, groups: np.ndarray | None) -> Iterator[Row]:
+        yield row("probe", accuracy(x, classes, permutations, penalty, groups))
 
     return without_repeats(view, ["probe"], rows)
 
 
 def without_repeats(
-    view: View, statistics: Sequence[str], compute: Callable[[Array, np.ndarray], Iterable[Row]]
+    view: View, statistics: Sequence[str], compute: Callable[..., Iterable[Row]]
 ) -> Iterator[Row]:
     """`per_layer`, counting once the samples that are the same in every layer.
 
@@ -65,25 +66,42 @@ def without_repeats(
 
     def rows(x: Array) -> Iterable[Row]:
         if not repeats or len(kept) == 1:  # constant layers have a reason of their own
-            return compute(x, view.classes)
-        found = compute(x[beside(x, kept)], view.classes[kept])
+            return compute(x, view.classes, view.groups)
+        found = compute(
+            x[beside(x, kept)],
+            view.classes[kept],
+            None if view.groups is None else view.groups[kept],
+        )
         note = f"{repeats} repeated samples dropped"
         return (each | {"note": each["note"] or note} for each in found)
 
     return per_layer(view.layers, statistics, rows)
 
 
-def folds(classes: np.ndarray) -> np.ndarray:
-    """Assign each sample to a stratified cross-validation fold, with a fixed seed."""
+def folds(classes: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+    """Assign each sample to a stratified cross-validation fold, with a fixed seed.
+
+    The tokens of one text stay together, or the probe could score by recognising the text.
+    """
+    if groups is not None:
+        _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+        require_samples(len(first), 2 * FOLDS, "a cross-validated probe of their tokens")
+        return folds(classes[first])[group]
     order = np.lexsort((np.random.default_rng(0).random(len(classes)), classes))
     return np.argsort(order) % FOLDS
 
 
-def accuracy(x: Array, classes: np.ndarray, permutations: int, penalty: float) -> Estimate:
+def accuracy(
+    x: Array,
+    classes: np.ndarray,
+    permutations: int,
+    penalty: float,
+    groups: np.ndarray | None = None,
+) -> Estimate:
     """Each fold's normal equations are those of all samples minus the fold's own. One solve serves
     the true labels and many permutations of them."""
     require_samples(len(x), 2 * FOLDS, "a cross-validated probe")
-    xp, z, fold = namespace(x), narrowed(standardized(x)), folds(classes)
+    xp, z, fold = namespace(x), narrowed(standardized(x)), folds(classes, groups)
     rng, labellings = np.random.default_rng(0), np.tile(classes, (permutations + 1, 1))
     held = [np.flatnonzero(fold == f) for f in range(FOLDS)]
     for rows in held:  # permuting within folds keeps them stratified

@@ -20,7 +20,9 @@ from layerscope.numerics.intervals import Pairs
 from layerscope.numerics.principal import cross_products
 from layerscope.numerics.subspaces import Subspace, Truncation
 
-METRIC = Metric(__name__, "pairs", pair_figures("pwcca", "PWCCA"), SubspaceSettings)
+METRIC = Metric(
+    __name__, "pairs", pair_figures("pwcca", "PWCCA"), SubspaceSettings, within={"pwcca": (0, 1)}
+)
 
 
 def measure(view: View, variance: float, max_components: int | None) -> PairTable:

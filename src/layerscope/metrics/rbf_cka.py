@@ -33,7 +33,9 @@ class Settings(KernelSettings):
     """The kernel's sigma, as a multiple of the median distance between samples."""
 
 
-METRIC = Metric(__name__, "pairs", pair_figures("rbf_cka", "RBF CKA"), Settings)
+METRIC = Metric(
+    __name__, "pairs", pair_figures("rbf_cka", "RBF CKA"), Settings, within={"rbf_cka": (0, 1)}
+)
 
 
 def measure(view: View, max_samples: int, bandwidth: float) -> PairTable:

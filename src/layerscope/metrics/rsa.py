@@ -26,7 +26,9 @@ from layerscope.numerics.arrays import (
 )
 from layerscope.numerics.intervals import Pairs
 
-METRIC = Metric(__name__, "pairs", pair_figures("rsa", "RSA"), KernelSettings)
+METRIC = Metric(
+    __name__, "pairs", pair_figures("rsa", "RSA"), KernelSettings, within={"rsa": (-1, 1)}
+)
 
 
 def measure(view: View, max_samples: int) -> PairTable:

@@ -61,6 +61,7 @@ METRIC = Metric(
     ),
     Settings,
     checks=("labels",),
+    within=dict.fromkeys(("probe", "purity", "label_alignment"), (0, 1)),
 )
 
 SCATTER = ("fisher_ratio", "centroid_distance", "nc1")
@@ -69,10 +70,10 @@ PERMUTATIONS = 4
 
 
 def measure(view: View, neighbours: int, penalty: float) -> Iterator[Row]:
-    def rows(x: Array, classes: np.ndarray) -> Iterator[Row]:
+    def rows(x: Array, classes: np.ndarray, groups: np.ndarray | None) -> Iterator[Row]:
         y, rng = host(centred(x)), np.random.default_rng(0)
         shuffled = [rng.permutation(classes) for _ in range(PERMUTATIONS * view.intervals)]
-        yield row("probe", attempt(probe.accuracy, x, classes, len(shuffled), penalty))
+        yield row("probe", attempt(probe.accuracy, x, classes, len(shuffled), penalty, groups))
         yield row("purity", attempt(purity, x, classes, neighbours))
         yield row("label_alignment", attempt(alignment, x, classes, view.intervals))
         margins: Any = np.full(len(SCATTER), np.nan)

@@ -23,7 +23,9 @@ from layerscope.numerics.intervals import Pairs
 from layerscope.numerics.principal import cross_products, singular_values
 from layerscope.numerics.subspaces import Subspace, Truncation
 
-METRIC = Metric(__name__, "pairs", pair_figures("svcca", "SVCCA"), SubspaceSettings)
+METRIC = Metric(
+    __name__, "pairs", pair_figures("svcca", "SVCCA"), SubspaceSettings, within={"svcca": (0, 1)}
+)
 
 
 def measure(view: View, variance: float, max_components: int | None) -> PairTable:

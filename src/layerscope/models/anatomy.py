@@ -1,21 +1,32 @@
-"""Finding a model's blocks and embeddings from its library's interfaces and its own structure."""
+"""The parts of a model, as its library's interfaces name them."""
 
-from collections.abc import Iterator
 from inspect import signature
 from typing import Any
 
 from torch import nn
 
+from layerscope.errors import InputError
+from layerscope.models import blocks
+from layerscope.models.batches import Batch
+from layerscope.models.padding import DECODER, ENCODER, main_input
 from layerscope.settings.base import MAX_TOKENS
-
-CLASS_TOKENS = ("cls_token", "class_token", "class_embedding")
 
 
 def is_hugging_face(model: nn.Module) -> bool:
     return hasattr(model, "base_model_prefix")
 
 
-def is_causal(config: Any) -> bool:
+def is_users_own(model: nn.Module) -> bool:
+    """Whether it comes from neither transformers nor timm."""
+    return not (is_hugging_face(model) or hasattr(model, "pretrained_cfg"))
+
+
+def takes(module: Any, argument: str) -> bool:
+    return argument in signature(module.forward).parameters
+
+
+def has_language_head(config: Any) -> bool:
+    """Whether transformers loads this configuration as a model that generates text."""
     import transformers
 
     kind = type(config)
@@ -28,14 +39,11 @@ def is_causal(config: Any) -> bool:
 
 
 def context_length(model: Any, tokenizer: Any) -> int:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    stated = tokenizer.model_max_length if not is_causal(model.config) else None
-    return int(min(limit for limit in (positions, stated, MAX_TOKENS) if limit))
-
-
-def reads_left_to_right(model: Any, body: Any) -> bool:
-    """A causal language model, or CLIP's text tower, which is masked like one."""
-    return is_hugging_face(model) and (is_causal(model.config) or "CLIPText" in type(body).__name__)
+    positions, stated = None, tokenizer.model_max_length
+    if is_hugging_face(model):
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        stated = None if has_language_head(model.config) else stated
+    return int(min(limit for limit in (positions, stated, MAX_TOKENS) if limit and limit > 0))
 
 
 def unwrapped(model: Any) -> Any:
@@ -45,62 +53,60 @@ def unwrapped(model: Any) -> Any:
     return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
 
 
-def backbone(model: Any, text: bool) -> Any:
-    """The part that holds the layers. Calling it computes no logits of a language model."""
-    if not is_hugging_face(model):
-        return model
-    if getattr(model.config, "is_encoder_decoder", False):
-        return model.get_encoder()
-    return getattr(headless(model), "text_model" if text else "vision_model", headless(model))
-
-
 def headless(model: Any) -> Any:
     """A Hugging Face model without its head. DINOv3's `base_model` lacks the embeddings too."""
-    whole = model.main_input_name in signature(model.base_model.forward).parameters
-    return model.base_model if whole else model
+    names = model.main_input_name
+    first = names if isinstance(names, str) else names[0]
+    return model.base_model if takes(model.base_model, first) else model
 
 
-def find_blocks(body: Any) -> list[nn.Module]:
-    """timm lists its stages. In any other model they are the stacks of modules of one class."""
-    info, modules = getattr(body, "feature_info", ()), dict(body.named_modules())
-    listed = [entry["module"] for entry in getattr(info, "info", info) if entry["module"]]
-    if _is_stack(getattr(body, "blocks", None)):  # its list of stages may skip some of these
-        stages = list(body.blocks)
-    elif listed and modules.keys() >= set(listed):
-        stages = [modules[path] for path in listed if not path.startswith("stem")]
-    else:
-        stages = [stage for stack in _stacks(body) for stage in stack]
-    return [block for stage in stages if _has_weights(stage) for block in _opened(stage)]
-
-
-def _stacks(module: Any) -> Iterator[Any]:
-    if _is_stack(module):
-        yield module
-    else:
-        for child in module.children():
-            yield from _stacks(child)
-
-
-def _is_stack(module: Any) -> bool:
-    if not isinstance(module, nn.ModuleList | nn.Sequential) or not len(module):
-        return False
-    # Hybrid models mix classes of block in one list, so a ModuleList need not be uniform.
-    uniform = isinstance(module, nn.ModuleList) or len({type(child) for child in module}) == 1
-    return uniform and all(
-        next(child.children(), None) is not None and _has_weights(child) for child in module
+def lacks_decoder_inputs(model: Any, batch: Batch) -> bool:
+    return (
+        is_hugging_face(model)
+        and takes(model, "decoder_input_ids")
+        and main_input(batch.inputs, DECODER) is None
+        and model.get_encoder() is not model
     )
 
 
-def _opened(stage: Any) -> list[nn.Module]:
-    """A stage of Swin or of a convolutional net holds several blocks."""
-    for inner in (stage, getattr(stage, "blocks", None), getattr(stage, "layers", None)):
-        if _is_stack(inner):
-            return list(inner)  # type: ignore[arg-type]
-    return [stage]
+def decoder_start(model: Any) -> int:
+    """The token with which the decoder of an encoder-decoder begins."""
+    configs = (getattr(model, name, None) for name in ("config", "generation_config"))
+    stated = (getattr(config, "decoder_start_token_id", None) for config in configs)
+    if (start := next((token for token in stated if token is not None), None)) is None:
+        raise InputError(
+            "`target_column` needs an encoder-decoder model that has a `decoder_start_token_id`."
+        )
+    return int(start)
 
 
-def _has_weights(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
+def backbone(model: Any, batch: Batch) -> Any:
+    """The part that these inputs pass through. It computes no logits of a language model."""
+    if not is_hugging_face(model):
+        return model
+    if lacks_decoder_inputs(model, batch):
+        return model.get_encoder()
+    body = headless(model)
+    if batch.is_text and "pixel_values" in batch.inputs:
+        return body
+    tower = "text" if batch.is_text else "audio" if "input_features" in batch.inputs else "vision"
+    return getattr(body, f"{tower}_model", None) or getattr(body, "timm_model", body)
+
+
+def possible_halves(body: nn.Module) -> list[dict[str, nn.Module]]:
+    """Where the blocks may be, most likely first. Which of these parts run depends on the input."""
+    children = (dict(module.named_children()) for module in body.modules())
+    pairs = [
+        {half: parts[half] for half in (ENCODER, DECODER)}
+        for parts in children
+        if all(half in parts and blocks.candidates(parts[half]) for half in (ENCODER, DECODER))
+    ]
+    reader = getattr(body, "language_model", None) if is_hugging_face(body) else None
+    return [*([{ENCODER: reader}] if reader else []), *pairs[:1], {ENCODER: body}]
+
+
+def is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
 
 
 def patch_embedding(body: Any) -> nn.Module | None:
@@ -108,9 +114,3 @@ def patch_embedding(body: Any) -> nn.Module | None:
     return next(
         (module for path, module in body.named_modules() if path.rpartition(".")[2] in names), None
     )
-
-
-def has_class_token(model: Any, text: bool) -> bool:
-    if not text:
-        return any(word in name for name, _ in model.named_parameters() for word in CLASS_TOKENS)
-    return not getattr(getattr(model, "config", None), "is_encoder_decoder", False)

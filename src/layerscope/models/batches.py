@@ -1,13 +1,16 @@
 """Batches of samples on a model's device."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from layerscope.data.samples import Samples
+from layerscope.models import padding
+from layerscope.models.padding import ENCODER, Inputs, Mask
 from layerscope.models.preprocess import normalised
 
 CPU_TOKENS = 2048
@@ -17,61 +20,123 @@ GPU_TOKENS = 16384
 
 @dataclass(frozen=True)
 class Batch:
-    inputs: torch.Tensor | dict[str, Any]
+    inputs: Inputs
     index: np.ndarray
     """Which samples these are; with `marks`, the sample of each mark."""
     marks: tuple[torch.Tensor, torch.Tensor] | None = None
     """Rows and positions of marked tokens."""
 
+    @cached_property
+    def main_name(self) -> str:
+        name = padding.main_input(self.inputs)
+        return next(iter(self.inputs)) if name is None else name
+
     @property
-    def mask(self) -> torch.Tensor | None:
-        """For text: which tokens are real."""
-        if isinstance(self.inputs, dict) and "input_ids" in self.inputs:
-            return self.inputs.get(
-                "attention_mask", torch.ones_like(self.inputs["input_ids"])
-            ).bool()
-        return None
+    def main(self) -> torch.Tensor:
+        """The samples themselves: token ids, pixels, audio or features."""
+        return self.inputs[self.main_name]
+
+    def main_of(self, half: str) -> torch.Tensor:
+        return self.inputs[padding.main_input(self.inputs, half) or self.main_name]
 
     @property
     def size(self) -> int:
-        tensors = self.inputs.values() if isinstance(self.inputs, dict) else [self.inputs]
-        return len(next(iter(tensors)))
+        return len(self.main)
 
-    def one(self) -> "Batch":
-        inputs = self.inputs
-        return Batch(
-            {k: v[:1] for k, v in inputs.items()} if isinstance(inputs, dict) else inputs[:1],
-            self.index[:1],
-        )
+    @property
+    def is_text(self) -> bool:
+        return padding.holds_tokens(self.main) or self.main_name == "inputs_embeds"
+
+    @cached_property
+    def masks(self) -> dict[str, Mask]:
+        return padding.find_masks(self.inputs)
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """Which tokens of a batch of texts are real."""
+        return self.masks[ENCODER].real
+
+    @cached_property
+    def extents(self) -> list[dict[str, tuple[int, ...]]]:
+        """The size of each sample without its padding, by half."""
+        sizes = {half: mask.extents for half, mask in self.masks.items()}
+        return [{half: each[row] for half, each in sizes.items()} for row in range(self.size)]
+
+    def places(self, tokens: int) -> torch.Tensor:
+        """The row and column of each patch, or the position of each token of a sequence."""
+        rows = 1
+        if self.main.ndim == 4:
+            height, width = self.main.shape[-2:]
+            rows = min(
+                (r for r in range(1, tokens + 1) if tokens % r == 0),
+                key=lambda r: abs(r * r * width - tokens * height),
+            )
+        index = torch.arange(tokens, device=self.main.device)
+        return torch.stack([index // (tokens // rows), index % (tokens // rows)], 1).float()
+
+    def with_inputs(self, changed: Inputs) -> "Batch":
+        return replace(self, inputs=self.inputs | changed)
+
+    def take(self, rows: Sequence[int]) -> "Batch":
+        """A copy of these samples. A tensor that all samples share stays as it is."""
+        rows = list(rows)
+        inputs = {
+            name: tensor[rows] if tensor.shape[:1] == (self.size,) else tensor
+            for name, tensor in self.inputs.items()
+        }
+        if self.marks is None:
+            return Batch(inputs, self.index[rows])
+        kept, places = (self.marks[0][:, None] == self.marks[0].new_tensor(rows)).nonzero().T
+        return Batch(inputs, self.index[kept.tolist()], (places, self.marks[1][kept]))
+
+    def cut(self, extents: Mapping[str, tuple[int, ...]]) -> "Batch":
+        return self.with_inputs(padding.cut(self.inputs, self.masks, extents))
+
+    def without_padding(self, halves: Sequence[str], alone: bool = False) -> Iterator["Batch"]:
+        """Smaller batches of samples with equal sizes, in which these halves have no padding."""
+        sizes = [{h: each[h] for h in halves if h in each} for each in self.extents]
+        alike = defaultdict(list)
+        for row, size in enumerate(sizes):
+            alike[row if alone else str(size)].append(row)
+        for rows in alike.values():
+            yield self.take(rows).cut(sizes[rows[0]])
+
+
+def placed(inputs: Inputs, like: torch.Tensor) -> Inputs:
+    """The inputs on the device of `like`, and in its precision unless they are integers."""
+    return {
+        name: tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
+        for name, tensor in inputs.items()
+    }
 
 
 def batches(
     samples: Samples,
     like: torch.Tensor,
     size: int | None = None,
-    tokens_per_image: int = 197,
+    tokens_per_sample: int = 197,
     budget: int | None = None,
 ) -> Iterator[Batch]:
-    """In batches of `size`, or of as many tokens as suit the device of the parameter `like`.
+    """In batches of `size`, or of as many tokens as suit the device of `like`.
 
     `budget` lowers that number of tokens.
     """
     usual = GPU_TOKENS if like.is_cuda else CPU_TOKENS
-    budget = min(budget or usual, usual)
-    if samples.pixels is None:
-        yield from _text_batches(samples, like.device, size, budget)
+    most = min(budget or usual, usual)
+    if samples.tokens:
+        yield from _text_batches(samples, like.device, size, most)
         return
-    size = size or max(budget // tokens_per_image, 4)
+    size = size or max(most // tokens_per_sample, 1 if budget else 4)
     scales = [
         torch.tensor(samples.facts[key], device=like.device)
         for key in ("mean", "std")
         if key in samples.facts
     ]
-    for start in range(0, len(samples), size):
-        pixels = torch.from_numpy(np.array(samples.pixels[start : start + size])).to(like.device)
-        pixels = normalised(pixels, *scales) if scales else pixels
-        inputs = pixels.to(like.dtype) if pixels.is_floating_point() else pixels
-        yield Batch(inputs, np.arange(start, start + len(pixels)))
+    for rows, arrays in samples.alike(size):
+        inputs = {name: torch.from_numpy(values) for name, values in arrays.items()}
+        if scales:
+            inputs = {"": normalised(inputs[""].to(like.device), *scales)}
+        yield Batch(placed(inputs, like), rows)
 
 
 def _text_batches(
@@ -86,12 +151,13 @@ def _text_batches(
             len(samples.tokens[i]) >= 0.85 * longest - 2 for i in order[: max(budget // longest, 1)]
         )
         rows, order = np.split(order, [size or alike])
-        sequences = [torch.tensor(samples.tokens[i]) for i in rows]
-        ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
-        mask = (
-            torch.arange(longest) < torch.tensor([len(sequence) for sequence in sequences])[:, None]
-        )
-        inputs = {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
+        inputs = {}
+        for half, every in (("", samples.tokens), ("decoder_", samples.decoder_tokens)):
+            if sequences := [torch.tensor(every[i]) for i in rows if every]:
+                ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
+                mask = torch.arange(ids.shape[1]) < torch.tensor([[len(x)] for x in sequences])
+                inputs[f"{half}input_ids"] = ids.to(device)
+                inputs[f"{half}attention_mask"] = mask.long().to(device)
         if not len(marks):
             yield Batch(inputs, rows)
             continue

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 
 from layerscope.errors import InputError
+from layerscope.layers import EACH_TOKEN
 from layerscope.models.batches import Batch
-from layerscope.models.devices import full_precision, where_float64_works
-from layerscope.models.moments import MAX_POSITIONS, Arrays, FeatureMoments, TokenMoments
+from layerscope.models.devices import full_precision
+from layerscope.models.moments import Arrays, Covariances
 from layerscope.models.network import Layer, Network
-from layerscope.models.pooling import content_tokens, pool
+from layerscope.models.pooling import Pooling, name_of, pool, require_tokens_to_average
+from layerscope.models.token_draw import TokenDraw
 
 
 @dataclass(frozen=True)
@@ -20,75 +22,75 @@ class Collected:
     """N x D, by pooling and layer."""
     moments: dict[str, Arrays] = field(default_factory=dict)
     """By layer."""
+    token_rows: np.ndarray | None = None
+    """If each token is a sample: the sample, position and token id of each row."""
 
 
 def collect(
     network: Network,
     batches: Iterable[Batch],
-    poolings: Sequence[str],
+    poolings: Sequence[Pooling],
     samples: int,
-    moments: bool = False,
     where: str = "the model",
+    covariances: Covariances | None = None,
+    token_draw: TokenDraw | None = None,
 ) -> Collected:
-    """`samples` must be exact if `moments` are wanted; otherwise it is only a first guess."""
-    sums = {
-        (p, layer.name): np.zeros((samples, layer.width), np.float32)
-        for p in poolings
-        for layer in network.layers
-    }
+    """`samples` is a first guess at their number. `token_draw` serves the pooling `none`."""
+    sums: dict[tuple[str, str], np.ndarray] = {}
     counts, total = np.zeros(samples, np.float32), 0
-    streams: dict[str, FeatureMoments | TokenMoments] = {}
     pending: dict[tuple[str, str], torch.Tensor] = {}
 
     def reduce(layer: Layer, tokens: torch.Tensor) -> None:
         for pooling in poolings:
-            pending[pooling, layer.name] = pool(pooling, layer, tokens, batch)
-        if not moments or (layer.tokens == 1 and not network.text):
-            return
-        if network.text or layer.tokens > MAX_POSITIONS:
-            tokens = (
-                tokens[content_tokens(layer, tokens, batch)]
-                if network.text
-                else tokens.flatten(0, 1)
-            )
-        tokens = where_float64_works(tokens)
-        if layer.name not in streams and len(tokens):
-            streams[layer.name] = (
-                TokenMoments(tokens, samples) if tokens.ndim == 3 else FeatureMoments(tokens)
-            )
-        if len(tokens):
-            streams[layer.name].add(tokens)
+            if token_draw and pooling == EACH_TOKEN:
+                token_draw.add(layer, tokens, batch)
+            else:
+                pending[name_of(pooling), layer.name] = pool(pooling, layer, tokens, batch)
+        if covariances:
+            covariances.add(layer, tokens, batch)
 
-    with network.watching(reduce), torch.no_grad(), full_precision(network.parameter.device):
-        for batch in batches:
-            pending.clear()
-            network.call(batch)
-            for _, name in sums.keys() - pending.keys():
-                raise InputError(f"{where}: the layer {name} did not run on every batch.")
+    with torch.no_grad(), full_precision(network.like.device):
+        for batch in network.safe_batches(batches):
+            require_tokens_to_average(network, poolings, batch)
+            with network.watching(batch, reduce):
+                network.call(batch)
             total = max(total, int(batch.index.max()) + 1)
-            if total > len(counts):
-                counts = _grown(counts, total)
-                for key in sums:
-                    sums[key] = _grown(sums[key], total)
+            counts = _with_room(counts, total)
             np.add.at(counts, batch.index, 1)
             for key, vectors in pending.items():  # after the pass, so that a GPU never waits in it
-                values = vectors.cpu().numpy()
-                if not np.isfinite(values).all():
-                    raise InputError(
-                        f"{where}, layer {key[1]}: the activations hold NaN or infinity."
-                    )
+                values = _finite(vectors.cpu().numpy(), where, key[1])
+                if key not in sums:
+                    sums[key] = np.zeros((len(counts), values.shape[1]), np.float32)
+                if values.shape[1] != sums[key].shape[1]:
+                    raise InputError(f"{where}: the width of {key[1]} varies between samples.")
+                sums[key] = _with_room(sums[key], total)
                 if batch.marks is None:
                     sums[key][batch.index] = values
                 else:
                     np.add.at(sums[key], batch.index, values)
-        reduced = {name: stream.result() for name, stream in streams.items()}
-    pooled: dict[str, Arrays] = {pooling: {} for pooling in poolings}
-    for (pooling, name), summed in sums.items():
-        pooled[pooling][name] = np.divide(summed[:total], counts[:total, None], out=summed[:total])
-    return Collected(pooled, reduced)
+        moments = covariances.result() if covariances else {}
+    drawn, token_rows = token_draw.result() if token_draw and EACH_TOKEN in poolings else ({}, None)
+
+    def rows(pooling: str, layer: str) -> np.ndarray:
+        if pooling == EACH_TOKEN:
+            return _finite(drawn[layer], where, layer)
+        summed = sums[pooling, layer][:total]
+        return np.divide(summed, counts[:total, None], out=summed)
+
+    names = [layer.name for layer in network.layers]
+    pooled = {p: {name: rows(p, name) for name in names} for p in map(name_of, poolings)}
+    return Collected(pooled, moments, token_rows)
 
 
-def _grown(buffer: np.ndarray, least: int) -> np.ndarray:
+def _finite(values: np.ndarray, where: str, layer: str) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise InputError(f"{where}, layer {layer}: the activations hold NaN or infinity.")
+    return values
+
+
+def _with_room(buffer: np.ndarray, least: int) -> np.ndarray:
+    if len(buffer) >= least:
+        return buffer
     grown = np.zeros((2 * least, *buffer.shape[1:]), buffer.dtype)  # untouched pages cost nothing
     grown[: len(buffer)] = buffer
     return grown

@@ -23,30 +23,33 @@ class Commits:
         return spec.model_copy(update={"revision": commit})
 
     def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
-        return replace(checkpoint, commit=self.by_revision.get(checkpoint.revision or ""))
+        return replace(
+            checkpoint,
+            commit=self.by_revision.get(checkpoint.revision or checkpoint.repository or ""),
+        )
 
 
 def read_commits(run_folder: Path) -> Commits:
     return Commits(read_json(run_folder / "run.json")["commits"])
 
 
-def resolve(spec: Model, revisions: list[str], loads_weights: bool) -> Commits:
+def resolve(spec: Model, series: list[Checkpoint], loads_weights: bool) -> Commits:
     """Ask the hub, or its local cache if the hub is out of reach. Local models have no commits."""
     if spec.timm:
         from layerscope.models.timm_models import hub_source
 
         repository, own = hub_source(spec, loads_weights)
     else:
-        is_folder = Path(str(spec.hf)).expanduser().is_dir()
+        is_folder = Path(spec.hf or ".").expanduser().is_dir()
         repository, own = None if is_folder else spec.hf, spec.revision
-    if repository is None:
-        return Commits()
-    wanted = {spec.revision or MAIN: own or MAIN} | {name: name for name in revisions}
-    with explained(str(spec.hf or spec.timm)):
-        found = {
-            name: _commit(repository, revision, spec.args.get("cache_dir") if spec.timm else None)
-            for name, revision in wanted.items()
-        }
+    wanted = {spec.revision or MAIN: (repository, own or MAIN)} if repository else {}
+    for each in series:
+        if name := each.repository or (repository and each.revision):
+            wanted[name] = each.repository or str(repository), each.revision or MAIN
+    found, cache = {}, spec.args.get("cache_dir") if spec.timm else None
+    for name, (source, revision) in wanted.items():
+        with explained(spec.timm or source):
+            found[name] = _commit(source, revision, cache)
     return Commits(
         {name: commit for name, (commit, _) in found.items()},
         [file for _, file in found.values() if file.exists()],

@@ -72,6 +72,16 @@ def require_usable_gpu() -> None:
         )
 
 
+def input_like(module: torch.nn.Module) -> torch.Tensor:
+    """An empty tensor on the device where the module takes its inputs, in its precision.
+
+    Weights that accelerate has offloaded are on no device, and it moves the inputs itself.
+    """
+    weights = (each for each in module.parameters() if each.is_floating_point())
+    first = next(weights, torch.empty(0))
+    return torch.empty(0, dtype=first.dtype, device="cpu" if first.is_meta else first.device)
+
+
 def where_float64_works(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, moved to the CPU if it is on Apple's MPS, which has no float64."""
     return tensor.cpu() if tensor.is_mps else tensor

@@ -1,159 +1,142 @@
-"""Naming a model's layers, by watching one sample pass through it."""
+"""Learning how to read a model, by running a few small inputs through it."""
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from fnmatch import fnmatchcase
 
+import numpy as np
 import torch
 from torch import nn
 
-from layerscope.errors import InputError
-from layerscope.layers import block_name, select
-from layerscope.models import anatomy
+from layerscope.models import anatomy, blocks, experiments
 from layerscope.models.batches import Batch
-from layerscope.models.network import Layer, Network, run, tap
+from layerscope.models.devices import full_precision, input_like
+from layerscope.models.naming import Namer, submodules
+from layerscope.models.network import Layer, Network
+from layerscope.models.padding import DECODER, ENCODER
+from layerscope.models.positions import Positions
+from layerscope.models.trials import Trials
+
+NO_DECODER_INPUTS = (
+    "only the encoder is measured, because the data has no inputs for the decoder. Give batches "
+    "with `decoder_input_ids`, or name a `target_column` in the config."
+)
+LOOKS_PADDED = (
+    "some samples end in a long run of one value, but the batches have no mask, so all positions "
+    "count as real. If that is padding, give an `attention_mask` too."
+)
 
 
-class Trace:
-    """Every module's input and output for one sample, in order, kept as shapes only."""
-
-    def __init__(self, model: nn.Module, body: nn.Module, batch: Batch) -> None:
-        self.body, self.paths = body, {module: path for path, module in model.named_modules()}
-        self.events: list[tuple[nn.Module, bool, torch.Tensor]] = []
-        image = batch.inputs.get("pixel_values") if isinstance(batch.inputs, dict) else batch.inputs
-        self.aspect = (
-            image.shape[-2] / image.shape[-1] if image is not None and image.ndim == 4 else 1
-        )
-        self._moments: dict[tuple[nn.Module, bool], list[int]] = {}
-        with ExitStack() as stack, torch.no_grad():
-            for module in body.modules():
-                for is_input in (True, False):
-                    stack.enter_context(
-                        tap(module, is_input, partial(self._note, module, is_input))
-                    )
-            run(body, batch.one())
-
-    def _note(self, module: nn.Module, is_input: bool, value: Any) -> None:
-        if value is not None:
-            self._moments.setdefault((module, is_input), []).append(len(self.events))
-            self.events.append((module, is_input, value.to("meta")))
-
-    def moments(self, module: nn.Module, is_input: bool = False) -> list[int]:
-        return self._moments.get((module, is_input), [])
-
-    def layer(self, name: str, module: nn.Module, is_input: bool = False) -> Layer:
-        moments, path = self.moments(module, is_input), self.paths[module]
-        if len(moments) != 1:
-            raise InputError(
-                f"`{path}` runs {len(moments)} times in a pass, so it cannot be a layer. "
-                "Name others under `layers`."
-            )
-        value = self.events[moments[0]][2]
-        if value.ndim == 0 or len(value) != 1:
-            raise InputError(
-                f"`{path}` does not give one entry per sample, so it cannot be a layer."
-            )
-        channels_last = value.ndim == 4 and self._is_channels_last(module, value)
-        found = Layer(name, module, path, is_input, channels_last)
-        _, tokens, width = found.as_tokens(value).shape
-        return replace(found, tokens=tokens, width=width, is_grid=value.ndim == 4)
-
-    def _is_channels_last(self, module: nn.Module, value: torch.Tensor) -> bool:
-        """The two axes that have the image's aspect are its grid. Few modules say which."""
-        _, a, b, c = value.shape
-        last, first = (abs(math.log(ratio / self.aspect)) for ratio in (a / b, b / c))
-        if abs(last - first) > 0.01:
-            return last < first
-        layout = getattr(module, "output_fmt", None) or getattr(self.body, "output_fmt", "")
-        return "NHWC" in str(layout) and not isinstance(module, nn.Conv2d)
-
-    def blocks(self, optional: bool) -> list[Layer]:
-        stack = sorted(filter(self.moments, anatomy.find_blocks(self.body)), key=self.moments)
-        if optional and any(len(self.moments(block)) > 1 for block in stack):
-            return []  # shared blocks, as in ALBERT, leave only what the user names
-        return [self.layer(block_name(i), block) for i, block in enumerate(stack, 1)]
-
-    def embeddings(self, first_block: Layer, text: bool) -> list[Layer]:
-        entry = self.layer("embed" if text else "pos_embed", first_block.module, is_input=True)
-        if text:
-            return [entry]
-        patches = anatomy.patch_embedding(self.body)
-        begun = self.moments(first_block.module, is_input=True)
-        if patches is None or not self.moments(patches) or self.moments(patches)[0] > begun[0]:
-            return [replace(entry, name="patch_embed")]
-        return [self.layer("patch_embed", patches), entry]
-
-    def final_norm(self, last_block: Layer) -> list[Layer]:
-        (*_, output), *later = self.events[self.moments(last_block.module)[0] :]
-        for module, is_input, value in later:
-            if not is_input and "Norm" in type(module).__name__ and value.shape == output.shape:
-                return [self.layer("final_norm", module)]
-        return []
-
-    def chosen(self, wanted: Sequence[str], known: list[Layer]) -> list[Layer]:
-        """The layers that the user named. A path may start at the model or its backbone."""
-        named = {layer.name: layer for layer in known}
-        paths = [*self.body.named_modules(), *((path, m) for m, path in self.paths.items())]
-        modules = {path: module for path, module in paths if path}
-        layers = [
-            named.get(name) or self.layer(name, modules[name])
-            for name in select(wanted, [*named, *modules])
-        ]
-        return sorted(layers, key=lambda layer: self.moments(layer.module, layer.is_input))
-
-    def children(self) -> list[Layer]:
-        """The model's direct submodules, which serve as its layers if it has no blocks."""
-        once = [(name, m) for name, m in self.body.named_children() if len(self.moments(m)) == 1]
-        if not once:
-            raise InputError("found no layers in this model. Name its submodules under `layers`.")
-        return [self.layer(name, module) for name, module in once]
-
-
-def _is_square(count: int) -> bool:
-    return count > 0 and math.isqrt(count) ** 2 == count
-
-
+@torch.no_grad()
 def inspect(
     model: nn.Module,
-    batch: Batch,
+    examples: Sequence[Batch],
     wanted: Sequence[str] | None = None,
     class_token: bool | None = None,
 ) -> Network:
-    """`class_token` says whether sequences begin with one, where only the tokenizer can tell."""
-    model, text = anatomy.unwrapped(model), batch.mask is not None
-    if getattr(getattr(model, "config", None), "mask_ratio", None) is not None:
-        raise InputError(
-            "this model hides and shuffles patches at random. Use its timm version, such as "
-            "`vit_base_patch16_224.mae`."
-        )
-    body = anatomy.backbone(model, text)
-    causal = text and anatomy.reads_left_to_right(model, body)
-    class_token = anatomy.has_class_token(model, text) if class_token is None else class_token
-    trace = Trace(model, body, batch)
-    blocks, before, layers = trace.blocks(optional=bool(wanted)), [], []
-    if blocks:
-        before = trace.embeddings(blocks[0], text)
-        layers = [*before, *blocks, *trace.final_norm(blocks[-1])]
-    layers = trace.chosen(wanted, layers) if wanted else layers or trace.children()
-    tokens = blocks[0].tokens if blocks else max(layer.tokens for layer in layers)
-    # Whatever joins the patches before the first block is a class, register or such token.
-    joined = before[1].tokens - before[0].tokens if len(before) == 2 else None
-    size = max(joined or 0, 0) or getattr(body, "num_prefix_tokens", int(causal or class_token))
+    """Find the model's layers, and how to batch and pool them, from the longest of the examples.
 
-    def prefix(layer: Layer) -> int:
-        if text or layer.is_grid:
-            return size * (text and layer.tokens == tokens)
-        if joined is not None and layer.tokens in (before[0].tokens, tokens):
-            return max(joined, 0) * (layer.tokens == tokens)
-        # The token may join later, or the grid may shrink around it from stage to stage.
-        beyond_a_square = _is_square(layer.tokens - size) or layer.tokens == tokens
-        return size * (beyond_a_square and not _is_square(layer.tokens))
+    `class_token` says whether texts begin with one, if their tokenizer is known.
+    """
+    model, example = anatomy.unwrapped(model), _longest(examples)
+    body = anatomy.backbone(model, example)
+    places = anatomy.possible_halves(body)
+    with full_precision(input_like(body).device):
+        trials = Trials(body, example, _watched(model, body, places, wanted or ()))
+        ran = (x for x in places if all(blocks.find_blocks(m, trials.alone) for m in x.values()))
+        halves = next(ran, places[-1])
+        network = _with_layers(model, halves, trials, wanted)
+        network = replace(network, batching=experiments.batching(network, trials))
+        causal = network.text and experiments.is_causal(network, trials)
+        if any(layer.added for layer in network.blocks[:1] or network.layers):
+            # timm's models say so if the tokens that they add are all registers.
+            class_token = getattr(body, "cls_token", True) is not None
+        elif class_token is None and network.text and not causal:
+            class_token = _begins_with_class_token(network, trials, examples)
+        network = _with_prefixes(network, causal, bool(class_token) and not causal)
+    notices = {
+        NO_DECODER_INPUTS: anatomy.lacks_decoder_inputs(model, example),
+        LOOKS_PADDED: experiments.looks_padded(examples[0]),
+    }
+    return replace(network, notices=tuple(text for text, applies in notices.items() if applies))
 
-    layers = [replace(layer, prefix=prefix(layer)) for layer in layers]
-    blocks = [replace(block, prefix=prefix(block)) for block in blocks]
-    first = blocks[0].prefix if blocks else max(layer.prefix for layer in layers)
-    has_class_token = bool(class_token and first and not causal)
-    return Network(model, body, layers, blocks, has_class_token, causal, text)
+
+def _longest(examples: Sequence[Batch]) -> Batch:
+    def size(place: tuple[Batch, int]) -> int:
+        return sum(map(math.prod, place[0].extents[place[1]].values()))
+
+    batch, row = max(((batch, row) for batch in examples for row in range(batch.size)), key=size)
+    return Batch(batch.inputs, np.arange(batch.size)).take([row])
+
+
+def _watched(
+    model: nn.Module, body: nn.Module, places: list[dict[str, nn.Module]], wanted: Sequence[str]
+) -> set[nn.Module]:
+    """The modules that may turn out to be layers, whose values the experiments compare."""
+    roots = (root for halves in places for root in halves.values())
+    stacked = [
+        each
+        for root in roots
+        for each in (*blocks.listed_features(root), *blocks.stages(root), *blocks.candidates(root))
+    ]
+    named = (
+        module
+        for path, module in submodules(model, body).items()
+        if any(fnmatchcase(path, name.partition("@")[0]) for name in wanted)
+    )
+    norms = (module for module in body.modules() if anatomy.is_norm(module))
+    inside = {module for block in stacked for module in block.modules()}
+    return {
+        body,
+        *(r for halves in places for r in halves.values()),
+        *(stacked or body.modules()),
+        *named,
+        *(set(norms) - inside),
+    }
+
+
+def _with_layers(
+    model: nn.Module, halves: dict[str, nn.Module], trials: Trials, wanted: Sequence[str] | None
+) -> Network:
+    namer, positions, sample = Namer(model, halves, trials), Positions(trials), trials.sample
+    standard, found = namer.standard(optional=bool(wanted))
+    found = [positions.described(block) for block in found]
+    layers = namer.chosen(wanted, standard) if wanted else standard or namer.outermost()
+    is_fixed = ENCODER in sample.masks and sample is trials.example and not trials.smaller
+    return Network(
+        model,
+        trials.body,
+        [positions.described(layer) for layer in layers],
+        found,
+        text=sample.is_text,
+        sequence=sample.main.ndim < 4,
+        fixed_size=tuple(sample.mask.shape[1:]) if is_fixed else None,
+        unhooked=tuple(trials.unhooked),
+    )
+
+
+def _with_prefixes(network: Network, causal: bool, class_token: bool) -> Network:
+    def with_prefix(layer: Layer) -> Layer:
+        skips_first = layer.half == DECODER or causal or class_token
+        return replace(layer, prefix=layer.added or int(skips_first and layer.aligned))
+
+    return replace(
+        network,
+        layers=[with_prefix(layer) for layer in network.layers],
+        blocks=[with_prefix(block) for block in network.blocks],
+        causal=causal,
+        has_class_token=class_token,
+    )
+
+
+def _begins_with_class_token(network: Network, trials: Trials, examples: Sequence[Batch]) -> bool:
+    """If the model sums a text up in one vector, that shows it. A Hugging Face encoder that does
+    not is taken to have a class token if its tokenizer began all texts with the same token."""
+    model = network.model
+    if DECODER in trials.sample.masks or anatomy.lacks_decoder_inputs(model, trials.sample):
+        return False
+    if (found := experiments.reads_first_token(network, trials)) is not None:
+        return found
+    firsts = torch.cat([batch.main[:, 0] for batch in examples])
+    return anatomy.is_hugging_face(model) and bool((firsts == firsts[0]).all())

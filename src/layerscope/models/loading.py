@@ -1,8 +1,7 @@
-"""Loading timm and Hugging Face models. Each library is imported only if it is used."""
+"""Loading a model of timm, of transformers or of the user. A library is imported only if used."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,8 @@ import torch
 
 from layerscope.data.tokenising import Reader
 from layerscope.errors import InputError
+from layerscope.models import own_models
+from layerscope.models.anatomy import takes
 from layerscope.models.preprocess import Preprocess
 from layerscope.settings.sections import Model
 from layerscope.storage.checkpoints import read_record
@@ -27,14 +28,19 @@ class Loaded:
     """Whether the user named them, so that it is an error if they do not fit the data."""
 
 
-def load_model(spec: Model, checkpoint: Checkpoint | None, device: torch.device) -> Loaded:
-    """The model in evaluation mode. With no checkpoint it is the untrained architecture."""
+def load_model(spec: Model, checkpoint: Checkpoint | None, *devices: torch.device) -> Loaded:
+    """The model in evaluation mode. With no checkpoint it is the untrained architecture.
+
+    It goes to the first device, unless it has a `device_map`.
+    """
     classes: Sequence[str] = ()
     if spec.hf:
         from layerscope.models import hf_models
 
-        module, has_head = hf_models.load(spec, checkpoint or Checkpoint())
+        module, has_head = hf_models.load(spec, checkpoint or Checkpoint(), list(devices))
         classes = configured_classes(module)
+    elif spec.python:
+        module, has_head = own_models.load(spec, checkpoint.path if checkpoint else None)
     else:
         from layerscope.models import timm_models
 
@@ -43,8 +49,11 @@ def load_model(spec: Model, checkpoint: Checkpoint | None, device: torch.device)
         else:
             module, has_head = timm_models.load(spec, checkpoint.path)
             classes = () if checkpoint.path else timm_models.imagenet_classes(module)
-        module.to(getattr(torch, spec.dtype))
-    module = module.to(device).eval()
+    if not spec.hf:
+        for tensor in (*module.parameters(), *module.buffers()):  # `to` would drop imaginary parts
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.to(getattr(torch, spec.dtype))
+    module = (module if spec.device_map else module.to(devices[0])).eval()
     if checkpoint and checkpoint.trained_here:
         return Loaded(module, has_head, read_record(Path(str(checkpoint.path)))["classes"])
     return Loaded(module, has_head, spec.classes or classes, bool(spec.classes))
@@ -58,6 +67,8 @@ def configured_classes(module: Any) -> list[str]:
 
 
 def image_preprocess(spec: Model, module: Any, whole_image: bool) -> Preprocess:
+    if spec.python:
+        return own_models.preprocess(spec, module)
     if spec.timm:
         from layerscope.models import timm_models
 
@@ -70,12 +81,13 @@ def image_preprocess(spec: Model, module: Any, whole_image: bool) -> Preprocess:
 
 
 def text_reader(spec: Model, module: Any) -> Reader:
-    if spec.timm or not takes(module, "input_ids"):
-        raise InputError(f"the model {spec.timm or spec.hf} does not take text.")
+    if spec.python and not spec.tokenizer:
+        raise InputError(
+            f"{spec.python} has no tokenizer for these texts. Name one under `model.tokenizer`, or "
+            "give token ids through `data.python`."
+        )
+    if spec.timm or (spec.hf and not takes(module, "input_ids")):
+        raise InputError(f"the model {spec.name} does not take text.")
     from layerscope.models import hf_models
 
     return hf_models.reader(spec, module)
-
-
-def takes(module: Any, argument: str) -> bool:
-    return argument in signature(module.forward).parameters

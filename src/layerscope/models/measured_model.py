@@ -10,6 +10,7 @@ import torch
 from layerscope.data.samples import Samples
 from layerscope.data.tokenising import Reader
 from layerscope.models.batches import Batch
+from layerscope.models.devices import input_like
 from layerscope.models.loading import Loaded, load_model, text_reader
 from layerscope.models.network import Network
 from layerscope.models.reading import Reading
@@ -39,19 +40,19 @@ class MeasuredModel:
         spec: Model,
         checkpoint: Checkpoint,
         samples: Samples,
-        device: torch.device,
+        devices: list[torch.device],
         batch_size: int | None = None,
         before: Checkpoint | None = None,
         **more: Any,
     ) -> "MeasuredModel":
         """The model at this checkpoint. Its weights are loaded only when a metric asks for them."""
         return cls(
-            lambda: load_model(spec, checkpoint, device),
+            lambda: load_model(spec, checkpoint, *devices),
             samples,
             lambda module: text_reader(spec, module),
             checkpoint.number,
             batch_size,
-            cls.of_checkpoint(spec, before, samples, device, batch_size) if before else None,
+            cls.of_checkpoint(spec, before, samples, devices, batch_size) if before else None,
             **more,
         )
 
@@ -69,21 +70,9 @@ class MeasuredModel:
 
     @property
     def device(self) -> torch.device:
-        return next(self.loaded.module.parameters()).device
+        return input_like(self.loaded.module).device
 
     def unpadded(self, count: int) -> Iterator[Batch]:
         """The first samples, in batches that hold no padding."""
-        reading = replace(self.reading, batch_size=1) if self.network.text else self.reading
-        return reading.batches(self.samples[:count].cut(LONGEST_TEXT))
-
-    def places(self, tokens: int) -> torch.Tensor:
-        """The row and column of each patch, or the position of each token of a sequence."""
-        rows = 1
-        if self.samples.pixels is not None and self.samples.pixels.ndim == 4:
-            height, width = self.samples.pixels.shape[-2:]
-            rows = min(
-                (r for r in range(1, tokens + 1) if tokens % r == 0),
-                key=lambda r: abs(r * r * width - tokens * height),
-            )
-        index = torch.arange(tokens, device=self.device)
-        return torch.stack([index // (tokens // rows), index % (tokens // rows)], 1).float()
+        reading = replace(self.reading, batch_size=1) if self.samples.tokens else self.reading
+        return reading.batches(self.samples[:count].cut(LONGEST_TEXT), unpadded=True)

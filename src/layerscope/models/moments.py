@@ -5,6 +5,10 @@ import math
 import numpy as np
 import torch
 
+from layerscope.models.batches import Batch
+from layerscope.models.devices import where_float64_works
+from layerscope.models.network import Layer
+from layerscope.models.pooling import content_tokens
 from layerscope.numerics.coupling import (
     TokenSums,
     add_square,
@@ -21,6 +25,33 @@ MAX_POSITIONS = 1400
 GROUPS = 8
 KEPT_IMAGES = 16
 Arrays = dict[str, np.ndarray]
+
+
+class Covariances:
+    """The moments of every layer. Positions are compared only if all samples have the same."""
+
+    def __init__(self, samples: int, have_one_shape: bool) -> None:
+        self.samples, self.have_one_shape = samples, have_one_shape
+        self._streams: dict[str, FeatureMoments | TokenMoments] = {}
+
+    def add(self, layer: Layer, tokens: torch.Tensor, batch: Batch) -> None:
+        if layer.tokens == 1 and not batch.is_text:
+            return
+        if batch.masks:
+            tokens = tokens[content_tokens(layer, tokens, batch)]
+        elif layer.tokens > MAX_POSITIONS or not self.have_one_shape:
+            tokens = tokens.flatten(0, 1)
+        if len(tokens := where_float64_works(tokens)):
+            if layer.name not in self._streams:
+                self._streams[layer.name] = (
+                    TokenMoments(tokens, self.samples)
+                    if tokens.ndim == 3
+                    else FeatureMoments(tokens)
+                )
+            self._streams[layer.name].add(tokens)
+
+    def result(self) -> dict[str, Arrays]:
+        return {name: stream.result() for name, stream in self._streams.items()}
 
 
 class FeatureMoments:

@@ -1,48 +1,61 @@
 """A model's loss on its samples. It never comes from an untrained head."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch.nn import functional as F
 
 from layerscope.data.samples import Samples
 from layerscope.errors import InputError
+from layerscope.models.anatomy import is_hugging_face, is_users_own
 from layerscope.models.batches import Batch
+from layerscope.models.calling import first_tensor
 from layerscope.models.collecting import collect
+from layerscope.models.logits import logits_at, vocabulary_size
 from layerscope.models.measured_model import MeasuredModel
-from layerscope.models.network import Layer, Network, first_tensor
+from layerscope.models.network import Layer, Network
 from layerscope.models.pooling import pool
 
 MOST_LOGITS = 2**28
 SPARE_SAMPLES = 1000
 """The most samples that a new head is fitted on."""
+VERIFYING_SAMPLES = 128
 Scores = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Objective:
+    measured: MeasuredModel
     score: Callable[[Batch, Samples], Scores]
     """Each sample's loss and accuracy, for a batch of these samples."""
     note: str
-    most_tokens: int | None = None
-    """Per batch, so that the logits of a large vocabulary fit in memory."""
+    vocabulary: int | None = None
+
+    def batches(self, samples: Samples, budget: int | None = None) -> Iterator[Batch]:
+        """Small enough that the logits of a large vocabulary fit in memory.
+
+        Nothing has shown that the head of the user's own model ignores padding, so it gets none.
+        """
+        most = self.vocabulary and max(MOST_LOGITS // self.vocabulary, 1)
+        budget = min(filter(None, [budget, most]), default=None)
+        unpadded = not is_hugging_face(self.measured.network.model)
+        return self.measured.reading.batches(samples, budget, unpadded)
 
 
 def objective(measured: MeasuredModel) -> Objective:
-    network = measured.network
-    if (
-        network.causal
-        and measured.loaded.has_head
-        and network.model.get_output_embeddings() is not None
-    ):
-        most = max(MOST_LOGITS // len(network.model.get_output_embeddings().weight), 1)
-        return Objective(lambda batch, _: next_token(network, batch), "next-token loss", most)
+    """The user's own language model is scored on its labels, if the data has any."""
+    network, first = measured.network, next(measured.unpadded(1))
+    vocabulary = vocabulary_size(network, first) if measured.loaded.has_head else None
+    is_own = is_users_own(network.model)
+    if vocabulary and not (is_own and measured.samples.labels):
+        return Objective(
+            measured, lambda batch, _: next_token(network, batch), "next-token loss", vocabulary
+        )
     labels = set(measured.samples.labels or ())
-    classes = list(measured.loaded.classes)
+    classes = list(measured.loaded.classes) or (_numbered_classes(measured) if is_own else [])
     if measured.loaded.classes_are_stated and not (
         measured.loaded.has_head and labels <= set(classes)
     ):
@@ -70,22 +83,45 @@ def objective(measured: MeasuredModel) -> Objective:
             output.argmax(1) == targets
         ).float()
 
-    return Objective(score, note)
+    return Objective(measured, score, note, vocabulary)
 
 
 def own_logits(network: Network, batch: Batch) -> torch.Tensor:
-    if network.causal and isinstance(batch.inputs, dict) and batch.mask is not None:
-        # A decoder's classifier finds the last real token by the padding id, not by the mask.
-        config, ids = network.model.config, batch.inputs["input_ids"]
-        last = ids.gather(1, batch.mask.sum(1, keepdim=True) - 1).flatten().tolist()
-        padding = min(set(range(batch.size + 1)) - set(last))
-        batch = replace(batch, inputs=batch.inputs | {"input_ids": ids.where(batch.mask, padding)})
-        own, config.pad_token_id = config.pad_token_id, padding
-        try:
-            return first_tensor(network.call(batch, network.model))
-        finally:
-            config.pad_token_id = own
-    return first_tensor(network.call(batch, network.model))
+    """A causal model that has an output for each token answers at the last one."""
+    if not is_hugging_face(network.model):
+        output = first_tensor(network.call(batch))
+        is_sequence = output.ndim == 3 and (network.causal or output.shape[1] == 1)
+        return output[:, -1] if is_sequence else output
+    if not network.causal:
+        return first_tensor(network.call(batch, network.model))
+    # A decoder's classifier finds the last real token by the padding id, not by the mask.
+    config, ids = network.model.config, batch.main
+    last = ids.gather(1, batch.mask.sum(1, keepdim=True) - 1).flatten().tolist()
+    padding = min(set(range(batch.size + 1)) - set(last))
+    batch = batch.with_inputs({batch.main_name: ids.where(batch.mask, padding)})
+    own, config.pad_token_id = config.pad_token_id, padding
+    try:
+        return first_tensor(network.call(batch, network.model))
+    finally:
+        config.pad_token_id = own
+
+
+@torch.no_grad()
+def _numbered_classes(measured: MeasuredModel) -> list[str]:
+    """The numbers of the model's outputs, if its answers show that the labels are those numbers.
+
+    They must be right at least halfway from the share of the most common label to always.
+    """
+    labels, hits = (measured.samples.labels or [])[:VERIFYING_SAMPLES], 0
+    for batch in measured.unpadded(len(labels)) if labels else ():
+        logits = own_logits(measured.network, batch)
+        if logits.ndim != 2:
+            return []
+        answers = zip(logits.argmax(1).tolist(), batch.index, strict=True)
+        hits += sum(str(answer) == labels[row] for answer, row in answers)
+    if not labels or hits < (len(labels) + max(Counter(labels).values())) / 2:
+        return []
+    return list(map(str, range(logits.shape[1])))
 
 
 def fitted_head(measured: MeasuredModel) -> tuple[Callable[[Batch], torch.Tensor], list[str], str]:
@@ -119,7 +155,7 @@ def fitted_head(measured: MeasuredModel) -> tuple[Callable[[Batch], torch.Tensor
         def keep(layer: Layer, tokens: torch.Tensor) -> None:
             pooled.append(pool(pooling, layer, tokens, batch))
 
-        with network.watching(keep):
+        with network.watching(batch, keep):
             network.call(batch)
         scores = F.linear(pooled[0] - centre, weight, bias)
         return F.pad(scores, (1, 0)) if len(bias) == 1 else scores  # two classes share one score
@@ -131,22 +167,11 @@ def fitted_head(measured: MeasuredModel) -> tuple[Callable[[Batch], torch.Tensor
     )
 
 
-@contextmanager
-def logits_only_at(model: Any, rows: torch.Tensor, positions: torch.Tensor) -> Iterator[None]:
-    """Have a language model's head see only these tokens. Its logits are then 1 x tokens x V."""
-    with model.get_output_embeddings().register_forward_pre_hook(
-        lambda _, args: args[0][rows, positions][None]
-    ):
-        yield
-
-
 def next_token(network: Network, batch: Batch) -> Scores:
-    assert isinstance(batch.inputs, dict) and batch.mask is not None
     rows, positions = batch.mask[:, 1:].nonzero(as_tuple=True)
-    with logits_only_at(network.model, rows, positions):
-        logits = network.call(batch, network.model).logits[0].float()
-    targets = batch.inputs["input_ids"][rows, positions + 1]
-    counts = batch.mask[:, 1:].sum(1).clamp(min=1)
+    logits = logits_at(network, batch, rows, positions)
+    rows, targets = rows.to(logits.device), batch.main[rows, positions + 1].long().to(logits.device)
+    counts = batch.mask[:, 1:].sum(1).clamp(min=1).to(logits.device)
     loss = F.cross_entropy(logits, targets, reduction="none")
     right = (logits.argmax(1) == targets).float()
     zeros = logits.new_zeros(batch.size)

@@ -16,9 +16,8 @@ from layerscope.errors import InputError, unknown
 from layerscope.models.hub import explained
 from layerscope.models.preprocess import Preprocess
 from layerscope.models.weights import read_weights, require_backbone
+from layerscope.settings.base import MAX_SIDE
 from layerscope.settings.sections import Model
-
-MAX_SIDE = 2048
 
 
 def _name(spec: Model) -> str:
@@ -70,8 +69,8 @@ def load(spec: Model, path: str | None) -> tuple[Any, bool]:
     if path is None:
         model = create(spec, pretrained=True)
         return model, model.num_classes == model.pretrained_cfg.get("num_classes") != 0
-    state = read_weights(Path(path), spec.ema, spec.trust_code)
     model = create(spec, pretrained=False)
+    state = read_weights(Path(path), spec, model.state_dict().keys())
     heads = model.pretrained_cfg.get("classifier") or ()
     heads = (heads,) if isinstance(heads, str) else tuple(heads)
     own = state.get(f"{heads[0]}.weight") if heads else None

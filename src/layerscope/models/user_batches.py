@@ -15,11 +15,12 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from layerscope.data.arrays import as_texts
 from layerscope.errors import InputError
 from layerscope.identity import Identity, input_hash
-from layerscope.models.anatomy import unwrapped
-from layerscope.models.batches import Batch
+from layerscope.models.batches import Batch, placed
+from layerscope.models.devices import input_like
+from layerscope.models.padding import Inputs, half_of, padded_on_the_right, real_values
 
 LABEL_KEYS = ("label", "labels")
-Inputs = torch.Tensor | dict[str, torch.Tensor]
+IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -30,25 +31,9 @@ class UserBatch:
     indices: Sequence[Any] | None
     """Into the dataset, if the batch came from a DataLoader."""
 
-    def inputs_for(self, model: torch.nn.Module) -> Inputs:
-        """What to pass to the model. For a language model, a bare tensor is its `input_ids`."""
-        takes_ids = getattr(unwrapped(model), "main_input_name", None) == "input_ids"
-        return (
-            {"input_ids": self.inputs}
-            if takes_ids and not isinstance(self.inputs, dict)
-            else self.inputs
-        )
-
     def placed(self, model: torch.nn.Module, rows: np.ndarray) -> Batch:
         """On the model's device. `rows` are the places of its samples in the result."""
-        like, inputs = next(model.parameters()), self.inputs_for(model)
-
-        def moved(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
-
-        if isinstance(inputs, dict):
-            return Batch({name: moved(value) for name, value in inputs.items()}, rows)
-        return Batch(moved(inputs), rows)
+        return Batch(placed(self.inputs, input_like(model)), rows)
 
 
 def identity_of(batches: Sequence[UserBatch]) -> Identity:
@@ -183,40 +168,27 @@ def _split(batch: Any) -> tuple[Inputs, Any]:
             raise InputError(
                 "a batch holds no tensors. With a tokenizer, pass return_tensors='pt'."
             )
-        return _padded_on_the_right(inputs), next(
-            (batch[key] for key in LABEL_KEYS if key in batch), None
-        )
-    return torch.as_tensor(batch), None
+        labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
+        return padded_on_the_right(_with_decoder_mask(inputs, labels)), labels
+    return {"": torch.as_tensor(batch)}, None
 
 
-def _padded_on_the_right(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Left padding would shift a text's positions by an amount that depends on its batch."""
-    mask = inputs.get("attention_mask")
-    if mask is None or mask.ndim != 2 or not {"input_ids", "inputs_embeds"} & inputs.keys():
+def _with_decoder_mask(inputs: Inputs, labels: Any) -> Inputs:
+    """The collators of transformers give the decoder no mask, but mark its padding in `labels`."""
+    ids = inputs.get("decoder_input_ids")
+    if ids is None or not torch.is_tensor(labels) or labels.shape != ids.shape:
         return inputs
-    if not (padding := (mask != 0).byte().argmax(1)).any():
-        return inputs
-    columns = (torch.arange(mask.shape[1], device=mask.device) + padding[:, None]) % mask.shape[1]
-    rows = torch.arange(len(mask), device=mask.device)[:, None]
-    return {
-        name: value[rows, columns]
-        if value.shape[:2] == mask.shape and "decoder" not in name
-        else value
-        for name, value in inputs.items()
-    }
+    return inputs | {"decoder_attention_mask": (labels != IGNORED_LABEL).long()} | inputs
 
 
 def _hashes(inputs: Inputs) -> list[int]:
     """A hash of each sample's values, without padding, whatever its batch and precision."""
-    named = inputs if isinstance(inputs, dict) else {"": inputs}
-    size, mask = len(next(iter(named.values()))), named.get("attention_mask")
-    real = None if mask is None else mask.cpu().numpy() != 0
-    columns = []
-    for name, tensor in sorted(named.items()):
-        if name != "attention_mask" and tensor.shape[:1] == (size,):
+    batch = Batch(inputs, np.arange(0))
+    masks, columns = {mask.name for mask in batch.masks.values()}, []
+    for name, tensor in sorted(inputs.items()):
+        if name not in masks and tensor.shape[:1] == (batch.size,):
             kind = torch.float32 if tensor.is_floating_point() else torch.int64
-            values: Any = tensor.detach().to("cpu", kind).contiguous().numpy()
-            if real is not None and values.shape[: real.ndim] == real.shape:
-                values = [row[kept] for row, kept in zip(values, real, strict=True)]
-            columns.append(values)
+            columns.append(
+                real_values(tensor.detach().to("cpu", kind), batch.masks.get(half_of(name)))
+            )
     return [input_hash(*sample) for sample in zip(*columns, strict=True)]

@@ -2,25 +2,31 @@
 
 import hashlib
 import pickle
+import re
 from argparse import Namespace
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from layerscope.errors import InputError
+from layerscope.errors import InputError, unknown
+from layerscope.layers import LazyLayers
+from layerscope.settings.sections import Model
 from layerscope.storage.checkpoints import damaged
 
 State = dict[str, torch.Tensor]
 RAW = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
 EMA = ("state_dict_ema", "model_ema", "ema", "ema_state_dict", "ema_model", "model_ema_state_dict")
+NOT_A_MODEL = "optim|sched|scaler|rng|loss|callbacks|loops"
+WRAPPERS = "module.", "model.", "state_dict.", "backbone."
 FOLDER_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def read_weights(path: Path, ema: bool, trust_code: bool) -> State:
+def read_weights(path: Path, spec: Model, expected: Collection[str] | None = None) -> State:
+    """The weights in a file, without the prefix of any wrapper. `expected` are the model's keys."""
     if (path / "adapter_config.json").exists():
         raise InputError(
             f"{path} holds an adapter, not a model. Merge it (`merge_and_unload`) and save that."
@@ -29,29 +35,90 @@ def read_weights(path: Path, ema: bool, trust_code: bool) -> State:
         path = next(
             (path / name for name in FOLDER_FILES if (path / name).exists()), path / FOLDER_FILES[0]
         )
-    content: Any = _read(path, trust_code)
-    if ema:
-        averaged = [content[key] for key in EMA if content.get(key) is not None]
-        inline = {
-            k.split(".", 1)[1]: v for k, v in _unwrap(content).items() if k.split(".")[0] in EMA
-        }
-        if not (averaged or inline):
+    content = _read(path, spec.trust_code)
+    every = _flattened(content)
+    if spec.weights:
+        state = _under(every, spec.weights)
+        if not state:
+            raise InputError(f"{path}: {unknown('`model.weights`', spec.weights, _tops(every))}")
+    elif spec.ema:
+        state = next(filter(None, (_under(every, name) for name in EMA)), {})
+        if not state:
             raise InputError(f"{path} holds no EMA weights. Remove `ema: true`.")
-        content = averaged[0] if averaged else inline
-    state = {
-        key.replace("_orig_mod.", ""): value
-        for key, value in _unwrap(content).items()
-        if key.split(".")[0] not in EMA
-    }
-    if not state:
-        raise InputError(f"{path} holds no weights, at its top or under {', '.join(RAW)}.")
-    # A wrapper's prefix is on most keys; the rest may be a loss's or a metric's own.
-    while prefix := next(
-        (p for p in ("module.", "model.") if 2 * sum(k.startswith(p) for k in state) > len(state)),
-        None,
-    ):
-        state = {key.removeprefix(prefix): value for key, value in state.items()}
+    else:
+        state = {key: value for key, value in every.items() if not {*key.split(".")[:2]} & {*EMA}}
+        state = _only_model(path, content, state)
+    return _without_prefix(path, state, expected)
+
+
+def _flattened(content: object, prefix: str = "") -> State:
+    """Every tensor in nested dicts, under its keys joined by dots."""
+    content = content.state_dict() if isinstance(content, torch.nn.Module) else content
+    if isinstance(content, torch.Tensor):
+        return {prefix[:-1].replace("_orig_mod.", ""): content}
+    items = content.items() if isinstance(content, Mapping) else ()
+    return {k: v for key, inner in items for k, v in _flattened(inner, f"{prefix}{key}.").items()}
+
+
+def _under(state: State, name: str) -> State:
+    """The weights under this key, wherever in the file it stands."""
+    parts = ((f".{key}".partition(f".{name}."), value) for key, value in state.items())
+    return {rest: value for (_, found, rest), value in parts if found}
+
+
+def _tops(state: State) -> list[str]:
+    return list(dict.fromkeys(key.split(".")[0] for key in state))
+
+
+def _only_model(path: Path, content: Mapping[str, object], state: State) -> State:
+    """A training loop saves its model beside the optimiser, and maybe beside a second model."""
+    nested = [
+        top
+        for top in _tops(state)
+        if isinstance(content.get(top), Mapping | torch.nn.Module)
+        and not re.search(NOT_A_MODEL, top)
+    ]
+    if usual := next((name for name in RAW if name in nested), None):
+        nested = [usual]
+    if len(nested) > 1:
+        raise _several_models(path, nested)
+    start = f"{nested[0]}." if nested else ""
+    if not (state := {k.removeprefix(start): v for k, v in state.items() if k.startswith(start)}):
+        raise InputError(f"{path} holds no weights.")
     return state
+
+
+def _several_models(path: Path, names: Iterable[str]) -> InputError:
+    listed = " and ".join(f"`{name}`" for name in names)
+    return InputError(f"{path} holds several models: {listed}. Name one under `model.weights`.")
+
+
+def _without_prefix(path: Path, state: State, expected: Collection[str] | None) -> State:
+    """The prefix is the one under which most of the model's keys stand.
+
+    If those are not known, it is that of a usual wrapper. Most keys then have it, and the others
+    may be a loss's or a metric's own.
+    """
+    if expected is None:
+        wrappers = (p for p in WRAPPERS if _wraps(p, state))
+        if not (prefix := next(wrappers, None)):
+            return state
+        return _without_prefix(path, {k.removeprefix(prefix): v for k, v in state.items()}, None)
+    starts = ((key, i) for key in state for i in range(len(key)) if not i or key[i - 1] == ".")
+    fits = Counter(key[:i] for key, i in starts if key[i:] in expected)
+    most = max(fits.values(), default=0)
+    best = [prefix for prefix, count in fits.items() if count == most] or [""]
+    if len(best) > 1 and "" not in best and most > len(expected) / 2:
+        raise _several_models(path, (prefix.rstrip(".") for prefix in best))
+    prefix = min(best, key=len)
+    return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+
+
+def _wraps(prefix: str, state: State) -> bool:
+    """A detector's own `backbone` stands beside its other parts, and a wrapper's beside a head."""
+    if prefix == "backbone." and not all(re.match("backbone|.*head", top) for top in _tops(state)):
+        return False
+    return 2 * sum(key.startswith(prefix) for key in state) > len(state)
 
 
 def _read(path: Path, trust_code: bool) -> Mapping[str, object]:
@@ -79,16 +146,6 @@ def _read(path: Path, trust_code: bool) -> Mapping[str, object]:
     return content if isinstance(content, Mapping) else {}
 
 
-def _unwrap(content: object) -> State:
-    content = content.state_dict() if isinstance(content, torch.nn.Module) else content
-    if not isinstance(content, Mapping):
-        return {}
-    for key in RAW:
-        if isinstance(content.get(key), Mapping | torch.nn.Module):
-            return _unwrap(content[key])
-    return {str(key): value for key, value in content.items() if isinstance(value, torch.Tensor)}
-
-
 def require_backbone(source: object, missing: list[str], foreign: list[str]) -> None:
     for keys, fault in (
         (missing, "are missing or have another shape"),
@@ -99,6 +156,22 @@ def require_backbone(source: object, missing: list[str], foreign: list[str]) -> 
                 f"in {source}, {len(keys)} backbone weights {fault}, such as `{sorted(keys)[0]}`. "
                 "Check that `model` and its `args` describe the model that was saved."
             )
+
+
+def model_hash(model: torch.nn.Module) -> str:
+    """`weights_hash` of a model. Weights that accelerate has offloaded are fetched one by one."""
+    state = model.state_dict()
+
+    def fetched(name: str) -> torch.Tensor:
+        if not state[name].is_meta:
+            return state[name]
+        from accelerate.utils import align_module_device
+
+        path, _, own = name.rpartition(".")
+        with align_module_device(module := model.get_submodule(path), "cpu"):
+            return getattr(module, own).detach()
+
+    return weights_hash(LazyLayers(list(state), fetched))
 
 
 def weights_hash(state: Mapping[str, torch.Tensor]) -> str:

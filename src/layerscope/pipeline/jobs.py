@@ -14,6 +14,7 @@ from typing import Any
 
 from pydantic import validate_call
 
+from layerscope.data.user_code import users_line
 from layerscope.errors import InputError
 from layerscope.storage import receipts
 from layerscope.storage.locking import in_use
@@ -118,7 +119,8 @@ def _cause(error: Exception, output: str) -> str:
             return DISK_FULL
         reason = reason.__context__
     print(traceback.format_exc())
-    return f"{type(error).__name__}: {error}, while making {output}."
+    cause = f"{type(error).__name__}: {error}, while making {output}."
+    return f"{cause}\n  {line}" if (line := users_line(error)) else cause
 
 
 def failures(logs: Path, since: float) -> list[str]:

@@ -14,9 +14,13 @@ from pydantic import (
 )
 
 from layerscope.errors import InputError, unknown
+from layerscope.layers import EACH_TOKEN, POSITION, pooling_named
 
 MAX_SAMPLES = 200_000
+MAX_SIDE = 2048
 MAX_TOKENS = 131_072
+TOKEN_SAMPLES = 10_000
+"""How many tokens are drawn by default, if each is a sample."""
 
 T = TypeVar("T")
 S = TypeVar("S", bound=BaseModel)
@@ -65,6 +69,26 @@ def plain(value: Any) -> Any:
 Several = Annotated[
     list[T], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_distinct)
 ]
+FUNCTION = r"\w+(?:\.\w+)*:(\w+)"
+
+
+def _function(reference: str) -> str:
+    if not re.fullmatch(FUNCTION, reference):
+        raise ValueError(f"name a function as `module:function`, without `.py`, not {reference!r}")
+    return reference
+
+
+def checked_pooling(given: Any) -> str:
+    name, valid = pooling_named(given), ("cls", "mean", "last", "span", EACH_TOKEN)
+    if given is None:  # YAML's null
+        raise ValueError("write `none`, which makes each token a sample, or leave `pooling` out")
+    if name not in valid and not re.fullmatch(POSITION, name):
+        raise unknown("value", name, valid)
+    return name
+
+
+Function = Annotated[str, AfterValidator(_function)]
+PoolingName = Annotated[str, BeforeValidator(checked_pooling)]
 # Settings for another library, where nothing says that a number is meant as text.
 Arguments = Annotated[dict[str, Any], AfterValidator(plain)]
 

@@ -1,10 +1,8 @@
 """The settings of a figure's appearance."""
 
-from typing import Literal
+from pydantic import Field, PositiveInt, field_validator
 
-from pydantic import Field, PositiveInt
-
-from layerscope.settings.base import Arguments, Section
+from layerscope.settings.base import Arguments, Section, checked_pooling
 
 
 class Look(Section):
@@ -16,7 +14,7 @@ class Look(Section):
     """The colour map for depth and for heatmaps."""
     palette: str | list[str] = "colorblind"
     """A seaborn palette, or a list of colours, for everything else."""
-    pooling: Literal["cls", "mean", "last", "span", "tokens"] | None = None
+    pooling: str | None = None
     """Show only this pooling, in the figures that have it (all)."""
     titles: bool = True
     """Whether panels have titles."""
@@ -26,3 +24,8 @@ class Look(Section):
     """The resolution of PNG files, in dots per inch."""
     rc: Arguments = {}
     """Any other Matplotlib setting, such as `font.family: serif`."""
+
+    @field_validator("pooling")
+    @classmethod
+    def _known_pooling(cls, given: str | None) -> str | None:
+        return given if given in (None, "tokens") else checked_pooling(given)

@@ -1,33 +1,42 @@
 """The `model`, `data` and `train` sections of a run."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from layerscope.errors import unknown
-from layerscope.settings.base import MAX_TOKENS, Arguments, Section, Several
+from layerscope.settings.base import MAX_SIDE, MAX_TOKENS, Arguments, Function, Section, Several
 
 CONCEPTS = ("weekdays", "months", "sizes")
 SOURCES = {
     "builtin": ("root", "classes"),
     "images": ("classes",),
-    "texts": ("column", "label_column", "max_tokens"),
+    "texts": ("column", "label_column", "target_column", "max_tokens"),
     "dataset": ("subset", "split", "column", "label_column", "max_tokens"),
     "task": (
         *("modulus", "residues", "labels", "range", "order"),
         *("template", "separator", "held_out", "column", "label_column"),
     ),
     "concepts": ("cyclic", "frames", "column"),
+    "python": ("args",),
 }
+MODEL_KEYS = {
+    "timm": ("pretrained", "revision", "mean", "std", "crop"),
+    "hf": ("revision", "revisions", "series", "tokenizer", "device_map"),
+    "python": ("tokenizer", "mean", "std", "crop", "image_size"),
+}
+"""The settings that only some kinds of model have."""
 
 
 class Model(Section):
     timm: str | None = None
     """The name of a timm model, with or without the tag of its pretrained weights."""
     hf: str | None = None
-    """A Hugging Face model: its name on the hub, or a folder."""
+    """A Hugging Face model: its name on the hub, or a folder. A list of them is a `series`."""
+    python: Function | None = None
+    """Your own `module:function` that returns an `nn.Module`. The workflow runs it."""
     args: Arguments = {}
-    """Arguments for `timm.create_model`, or values that override the Hugging Face config."""
+    """Arguments for your function or `timm.create_model`, or changes to a Hugging Face config."""
     pretrained: bool = False
     """With `train`: fine-tune the pretrained weights, and do not start from scratch."""
     checkpoints: str | list[str] | None = None
@@ -36,33 +45,69 @@ class Model(Section):
     """A branch, tag or commit on the hub (`main`, as it is when the run begins)."""
     revisions: Several[str] | None = None
     """Hub revisions that form a series, such as `[step0, step1000]`."""
+    series: list[str] | None = None
+    """Hugging Face models that form a series, such as a base model and its fine-tuned version."""
+    weights: str | None = None
+    """The key of the model in a checkpoint that holds several, such as `teacher`."""
     ema: bool = False
     """Take a checkpoint's averaged (EMA) weights, not its raw ones."""
     classes: list[str] | None = None
     """The class that each output of the model's head stands for, if the model does not say."""
+    tokenizer: str | None = None
+    """A Hugging Face tokenizer, by its name on the hub or its folder (the model's own)."""
     mean: Several[float] | None = None
-    """For timm: the mean of each channel, with which images are normalised (the model's own)."""
+    """The mean of each channel, with which images are normalised (timm's own; 0 for `python`)."""
     std: Several[PositiveFloat] | None = None
-    """For timm: the standard deviation of each channel (the model's own)."""
+    """The standard deviation of each channel (timm's own; 1 for `python`)."""
     crop: float | None = Field(None, gt=0, le=1)
-    """For timm: the share of the shorter side that the centre crop keeps (the model's own)."""
+    """The share of the shorter side that the centre crop keeps (timm's own; 1 for `python`)."""
+    image_size: int | None = Field(None, ge=1, le=MAX_SIDE)
+    """For `python`: images are cropped and resized to a square of this side (as they are)."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """The precision of the forward pass that is measured."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Where the model runs; `auto` takes a CUDA GPU if there is one."""
+    device_map: Literal["auto", "balanced", "sequential"] | dict[str, str] | None = None
+    """For `hf`: let accelerate spread the model over `gpus`, the CPU's memory and the disk."""
+    max_memory: dict[Literal["gpu", "cpu"], str] = {}
+    """With `device_map`: how much the weights may fill, such as `{gpu: 60GiB, cpu: 100GiB}`."""
+    gpus: PositiveInt = 1
+    """With `device_map`: how many GPUs of one node a job takes."""
     trust_code: bool = False
     """Allow a pickle or a hub model to run its own code."""
 
+    @property
+    def name(self) -> str:
+        return str(self.timm or self.hf or self.python)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _listed_models(cls, given: Any) -> Any:
+        """`hf: [base, tuned]` is a series, whose first model prepares the samples."""
+        if not isinstance(given, dict):
+            return given
+        series = given.get("hf") if isinstance(given.get("hf"), list) else given.get("series")
+        if series and isinstance(series, list):
+            return given | {"hf": series[0], "series": series if len(series) > 1 else None}
+        return given
+
     @model_validator(mode="after")
     def _coherent(self) -> Self:
-        if (self.timm is None) == (self.hf is None):
-            raise ValueError("give exactly one of `timm` and `hf`")
-        if self.timm and self.revisions:
-            raise ValueError("`revisions` needs an `hf` model")
-        if self.hf and (self.mean or self.std or self.crop or self.pretrained):
-            raise ValueError("`mean`, `std`, `crop` and `pretrained` need a `timm` model")
-        if self.revisions and self.checkpoints:
-            raise ValueError("give `checkpoints` or `revisions`, not both")
+        given = self.model_dump(exclude_defaults=True)
+        if len(kinds := given.keys() & MODEL_KEYS.keys()) != 1:
+            raise ValueError("give exactly one of `timm`, `hf` and `python`")
+        for key in given:
+            suited = [kind for kind, keys in MODEL_KEYS.items() if key in keys]
+            if suited and kinds.isdisjoint(suited):
+                raise ValueError(f"`{key}` needs a `{'` or `'.join(suited)}` model")
+        if len(given.keys() & {"checkpoints", "revisions", "series"}) > 1:
+            raise ValueError("give only one of `checkpoints`, `revisions` and a list of models")
+        if self.series and self.revision:
+            raise ValueError("a list of models takes no `revision`")
+        if given.keys() & {"max_memory", "gpus"} and not self.device_map:
+            raise ValueError("`max_memory` and `gpus` need a `device_map`")
+        if self.python and self.crop and not self.image_size:
+            raise ValueError("`crop` needs an `image_size`")
         return self
 
 
@@ -79,7 +124,11 @@ class Data(Section):
     """`modular`, or a table with the columns `input` and `label`."""
     concepts: str | list[str] | None = None
     """`weekdays`, `months`, `sizes`, a list of words in order, or a file of them."""
+    python: Function | None = None
+    """Your own `module:function` that returns batches, as `capture` takes. The workflow runs it."""
 
+    args: Arguments = {}
+    """For `python`: the arguments of your function."""
     root: str | None = None
     """For `builtin`: where the files are, or are downloaded to (`~/.cache/layerscope`)."""
     classes: str | list[str] | None = None
@@ -92,6 +141,8 @@ class Data(Section):
     """For a table or dataset: the column of inputs (`text`, `image`, `input` or `concept`)."""
     label_column: str | None = None
     """For a table or dataset: the column of labels (`label`, if there is one)."""
+    target_column: str | None = None
+    """For `texts`: the column that the decoder of an encoder-decoder model reads."""
     max_tokens: int | None = Field(None, ge=2, le=MAX_TOKENS)
     """Cut texts to this many tokens (the model's context length)."""
     modulus: int = Field(10, ge=2)

@@ -15,7 +15,7 @@ import numpy as np
 from layerscope import __version__
 from layerscope.errors import InputError
 from layerscope.identity import Identity
-from layerscope.layers import LazyLayers
+from layerscope.layers import EACH_TOKEN, LazyLayers
 from layerscope.storage.files import atomic
 
 FORMAT_VERSION = 1
@@ -35,23 +35,49 @@ class Activations:
     """For concepts: whether their order closes into a ring."""
     widths: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     """Of the layers that are on disk, known without reading them."""
+    token_rows: np.ndarray | None = None
+    """For the pooling `none`: the sample, position and token id of each of its rows."""
+
+    def rows_of(self, pooling: str) -> tuple[Identity, Sequence[str] | None]:
+        """The identity and the labels of a pooling's rows. A token has its sample's label."""
+        if pooling != EACH_TOKEN or self.token_rows is None:
+            return self.identity, self.labels
+        samples, positions, _ = self.token_rows.T.tolist()
+        labels = self.labels and [self.labels[i] for i in samples]
+        return self.identity.of_tokens(samples, positions), labels
 
     def shapes(self, pooling: str) -> dict[str, tuple[int, int]]:
         layers = self.pooled[pooling]
         widths = self.widths.get(pooling) or {name: x.shape[1] for name, x in layers.items()}
-        return {name: (self.identity.count, width) for name, width in widths.items()}
+        tokens = self.token_rows if pooling == EACH_TOKEN else None
+        count = self.identity.count if tokens is None else len(tokens)
+        return {name: (count, width) for name, width in widths.items()}
 
     def take(self, rows: list[int] | None) -> "Activations":
-        """These of its rows, in this order."""
+        """These of its samples, in this order."""
         if rows is None:
             return self
 
-        def taken(layers: Arrays) -> Arrays:
-            return LazyLayers(list(layers), lambda name: layers[name][rows])
+        chosen: dict[str, Any] = dict.fromkeys(self.pooled, rows)
+        tokens = self.token_rows
+        if tokens is not None:
+            places = np.full(self.identity.count, -1)
+            places[rows] = range(len(rows))
+            tokens = np.column_stack([places[tokens[:, 0]], tokens[:, 1:]])
+            chosen[EACH_TOKEN] = np.argsort(tokens[:, 0], stable=True)[np.sum(tokens[:, 0] < 0) :]
+            tokens = tokens[chosen[EACH_TOKEN]]
 
-        pooled = {pooling: taken(layers) for pooling, layers in self.pooled.items()}
-        labels = self.labels and [self.labels[i] for i in rows]
-        return replace(self, pooled=pooled, identity=self.identity.take(rows), labels=labels)
+        def taken(pooling: str) -> Arrays:
+            layers = self.pooled[pooling]
+            return LazyLayers(list(layers), lambda name: layers[name][chosen[pooling]])
+
+        return replace(
+            self,
+            pooled={pooling: taken(pooling) for pooling in self.pooled},
+            identity=self.identity.take(rows),
+            labels=self.labels and [self.labels[i] for i in rows],
+            token_rows=tokens,
+        )
 
 
 @cache
@@ -92,6 +118,8 @@ def _write(group: h5py.Group, activations: Activations) -> None:
     for name, numbers in (("sample_hash", identity.hashes), ("source_row", identity.source_rows)):
         if numbers is not None:
             _add_array(group, name, np.array(numbers, np.int64))
+    if activations.token_rows is not None:
+        _add_array(group, "token_rows", activations.token_rows)
     if identity.source_size:
         group.attrs["source_size"] = identity.source_size
     for pooling, layers in activations.pooled.items():
@@ -190,6 +218,7 @@ class ActivationFile:
             },
             self.provenance.get("cyclic", False),
             {p: {name: x.shape[1] for name, x in group.items()} for p, group in groups.items()},
+            self._read(self.group, "token_rows") if "token_rows" in self.group else None,
         )
 
     def _read(self, group: h5py.Group, name: str) -> np.ndarray:

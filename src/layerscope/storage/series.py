@@ -29,8 +29,10 @@ class Checkpoint:
     unit: str | None = None
     path: str | None = None
     revision: str | None = None
+    repository: str | None = None
+    """The hub model, in a series of several."""
     commit: str | None = None
-    """What `revision` stood for when the run began."""
+    """What `revision` or `repository` stood for when the run began."""
     trained_here: bool = False
 
     @property

@@ -124,7 +124,7 @@ def _starting_point(
     if last >= 0:
         # A CPU's sums depend on how many threads share them.
         torch.set_num_threads(read_record(archive.checkpoint(last))["threads"])
-        model.load_state_dict(read_weights(archive.checkpoint(last), ema=False, trust_code=False))
+        model.load_state_dict(read_weights(archive.checkpoint(last), Model(timm=spec.timm)))
     trainer = Trainer(model, recipe, device)
     if last > 0:
         trainer.restore(archive.optimiser_state(last))

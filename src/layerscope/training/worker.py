@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from layerscope.data.samples import load_samples
+from layerscope.data.sample_files import load_samples
 from layerscope.errors import InputError
 from layerscope.settings.sections import Model, Train
 from layerscope.storage.locking import in_use

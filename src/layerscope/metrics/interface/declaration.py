@@ -118,6 +118,8 @@ class Metric:
     """What is verified on the real model and data before long work: labels, loss or attention."""
     also_tokens: bool = False
     """Whether its module also has a `measure_tokens`, which takes the token covariances."""
+    within: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The range of each statistic that has one. Intervals end there."""
 
     @property
     def name(self) -> str:

@@ -3,13 +3,17 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from layerscope.errors import InputError
-from layerscope.layers import LazyLayers, evenly
+from layerscope.layers import EACH_TOKEN, LazyLayers, evenly
 from layerscope.metrics.interface import resampling
 from layerscope.metrics.interface.declaration import Metric, general_figures
+from layerscope.metrics.interface.grouped import by_groups
 from layerscope.metrics.interface.view import Row, View
 from layerscope.storage.activations import Activations
 
@@ -80,7 +84,7 @@ class Measurement:
         for pooling in first.pooled if kind != "tokens" else ():
             views = {own["checkpoint"]: self._view(each, pooling) for own, each in group}
             source = views if kind == "series" else views[keys["checkpoint"]]
-            rows = self.function(source, **self.settings)
+            rows = by_groups(partial(self.function, **self.settings), source, self.metric.within)
             yield from (keys | {"pooling": pooling} | each for each in rows)
         if kind == "tokens" or self.metric.also_tokens:
             of_tokens = getattr(import_module(self.metric.module), "measure_tokens", self.function)
@@ -89,13 +93,15 @@ class Measurement:
 
     def between(self, first: Activations, second: Activations, pairing: str) -> Iterator[Row]:
         """Every layer of one model with every layer of another, whose rows are already paired."""
-        shared = [(pooling, pooling) for pooling in first.pooled if pooling in second.pooled]
-        for poolings in shared or [(next(iter(first.pooled)), next(iter(second.pooled)))]:
-            left, right = self._view(first, poolings[0]), self._view(second, poolings[1])
-            found = self.function(_side_by_side(left, right), **self.settings)
+
+        def rows(view: View) -> Iterator[Row]:
             places = dict(enumerate(left.layers)), dict(enumerate(right.layers, len(left.layers)))
+            return self.function(view, **self.settings).between(*places)
+
+        for poolings in _comparable_poolings(first, second):
+            left, right = self._view(first, poolings[0]), self._view(second, poolings[1])
             keys = {"pooling": " and ".join(dict.fromkeys(poolings)), "pairing": pairing}
-            for each in found.between(*places):
+            for each in by_groups(rows, _side_by_side(left, right), self.metric.within):
                 yield each | keys | {"note": "; ".join(filter(None, [pairing, each["note"]]))}
 
     def of_model(self, keys: Keys, measured: "MeasuredModel") -> list[Row]:
@@ -107,17 +113,33 @@ class Measurement:
             ]
 
     def _view(self, activations: Activations, pooling: str) -> View:
-        layers = activations.pooled[pooling]
+        layers, (identity, labels) = activations.pooled[pooling], activations.rows_of(pooling)
         return View(
             LazyLayers(list(layers), lambda name: self.place(layers[name])),
-            activations.identity.names,
-            activations.labels,
+            identity.names,
+            labels,
             self.intervals,
             self.memory,
             activations.shapes(pooling),
             activations.cyclic,
             {name: self._view(each, pooling) for name, each in activations.controls.items()},
+            groups=None if identity.groups is None else np.array(identity.groups),
         )
+
+
+def _comparable_poolings(first: Activations, second: Activations) -> list[tuple[str, str]]:
+    """Those that both have, or else the first of each. Tokens pair only with the same tokens."""
+    same_tokens = np.array_equal(np.asarray(first.token_rows), np.asarray(second.token_rows))
+    ours, theirs = (
+        [name for name in each.pooled if name != EACH_TOKEN or same_tokens]
+        for each in (first, second)
+    )
+    if not (ours and theirs):
+        raise InputError(
+            "with `pooling: none`, two runs can be compared only if both read the same tokens. "
+            "Give each another pooling too, such as `mean`."
+        )
+    return [(name, name) for name in ours if name in theirs] or [(ours[0], theirs[0])]
 
 
 def _side_by_side(left: View, right: View) -> View:

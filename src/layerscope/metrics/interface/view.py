@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from layerscope.errors import Undefined
-from layerscope.numerics.arrays import Array
+from layerscope.layers import LazyLayers
+from layerscope.numerics.arrays import Array, beside
 from layerscope.numerics.intervals import Estimate
 from layerscope.numerics.parallel import side_by_side
 
@@ -34,6 +35,21 @@ class View:
     controls: Mapping[str, "View"] = field(default_factory=dict)
     split: int = 0
     """If two models are compared, how many of the layers are the first one's."""
+    groups: np.ndarray | None = None
+    """If the rows are tokens: the sample of each. Rows of one sample are not independent."""
+
+    def take(self, rows: np.ndarray) -> "View":
+        def layer(name: str) -> Array:
+            return (x := self.layers[name])[beside(x, rows)]
+
+        return replace(
+            self,
+            layers=LazyLayers(list(self.layers), layer),
+            ids=[self.ids[row] for row in rows],
+            labels=self.labels and [self.labels[row] for row in rows],
+            shapes={name: (len(rows), width) for name, (_, width) in self.shapes.items()},
+            groups=None if self.groups is None else self.groups[rows],
+        )
 
     @property
     def classes(self) -> np.ndarray:

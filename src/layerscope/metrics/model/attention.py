@@ -1,5 +1,6 @@
 """Where does each block attend? Entropy is 1 for attention that is spread evenly, and 0 for
-attention on one token. Each chance level is the value for even attention.
+attention on one token. Each chance level is the value for even attention over the keys that the
+block's own mask leaves visible, such as a sliding window.
 
     entropy        the entropy of a query's weights, divided by log(number of visible keys)
     sparsity       the share of visible keys that get under a tenth of an even share
@@ -17,6 +18,7 @@ TGO-II, and does not apply to convolutional nets or windowed attention.
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch.nn import functional as F
@@ -30,9 +32,11 @@ from layerscope.metrics.interface.declaration import (
 )
 from layerscope.metrics.interface.sample_means import SampleMeans
 from layerscope.metrics.interface.view import Row, row
+from layerscope.models.batches import Batch
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.network import Layer
-from layerscope.models.watching_attention import require_attention, watching_attention
+from layerscope.models.padding import DECODER
+from layerscope.models.watching_attention import Attention, require_attention, watching_attention
 
 
 class Settings(ModelSettings):
@@ -78,14 +82,18 @@ def measure(measured: MeasuredModel, samples: int, examples: int) -> Iterator[Ro
     rollouts: list[Row] = []
     flow: torch.Tensor | None = None
 
-    def reduce(block: Layer, weights: torch.Tensor) -> None:
+    def reduce(block: Layer, attention: Attention) -> None:
         nonlocal flow
-        size = weights.shape[-1]
-        prefix = 0 if network.causal else block.prefix
-        visible = (
-            weights.new_ones(size, size).tril() if network.causal else weights.new_ones(size, size)
-        )
-        places = measured.places(size - prefix)
+        real = block.real(attention.weights[:, 0], batch)
+        size = len(attention.visible) if real is None else int(real.sum(1).min())
+        weights, visible = attention.weights[..., :size, :size], attention.visible[:size, :size]
+        if size < len(attention.visible):  # some models attend to padding, or to tokens they add
+            weights = weights / weights.sum(3, keepdim=True)
+        if size < 2:
+            return
+        causal = network.causal or block.half == DECODER
+        count = size - (block.added if causal else block.prefix)
+        places = batch.places(count).to(weights.device)
         own, even = (
             per_head(w, visible, torch.cdist(places, places))
             for w in (weights, (visible / visible.sum(1, keepdim=True))[None, None])
@@ -96,24 +104,22 @@ def measure(measured: MeasuredModel, samples: int, examples: int) -> Iterator[Ro
                 means.add(block.name, f"head_{name}", column, head=head)
         if weights.shape[1] > 1:
             means.add(block.name, "head_likeness", likeness(weights))
-        if len(drawn):
-            step = (weights[: len(drawn)].mean(1) + torch.eye(size, device=weights.device)) / 2
-            flow = step if flow is None or flow.shape != step.shape else step @ flow
+        if len(drawn) and block.half != DECODER:
+            step = (weights[drawn].mean(1) + torch.eye(size, device=weights.device)) / 2
+            flow = step if flow is None or flow.shape != step.shape else step @ flow.to(step.device)
 
     for batch in measured.unpadded(samples):
-        drawn, flow = batch.index[batch.index < examples], None
-        if network.text and batch.mask is not None and batch.mask.shape[1] < 2:
-            continue
-        with watching_attention(network, reduce), torch.no_grad():
+        drawn, flow = np.flatnonzero(batch.index < examples).tolist(), None
+        with watching_attention(network, batch, reduce), torch.no_grad():
             network.call(batch)
         if flow is not None:
             rollouts += [
                 each
-                for i, matrix in zip(drawn, flow, strict=True)
-                for each in rollout(measured, int(i), matrix)
+                for i, matrix in zip(batch.index[drawn], flow, strict=True)
+                for each in rollout(measured, batch, int(i), matrix)
             ]
     yield from means.rows()
-    yield from rollouts
+    yield from sorted(rollouts, key=lambda each: each["example"])
 
 
 def per_head(
@@ -124,14 +130,15 @@ def per_head(
     `weights` is samples x heads x queries x keys. `visible` marks the keys that each query may
     attend to, and `distances` says how far each key lies from each query.
     """
-    first = int(visible[0].sum() == 1)  # a causal model's first query has no choice
-    w, keys = weights[:, :, first:], visible[first:].sum(1)
-    placed = weights[:, :, -len(distances) :, -len(distances) :][:, :, first:]
+    chooses = visible.sum(1) > 1  # a causal model's first query has no choice
+    w, keys = weights[:, :, chooses], visible[chooses].sum(1)
+    has_place = chooses[-len(distances) :]
+    placed = weights[:, :, -len(distances) :, -len(distances) :][:, :, has_place]
     received = w.mean(2)
     return {
         "entropy": (-(w * w.clamp_min(1e-30).log()).sum(3) / keys.log()).mean(2),
         "sparsity": (1 - (w >= 0.1 / keys[:, None]).sum(3) / keys).mean(2),
-        "distance": ((placed * distances[first:]).sum(3) / placed.sum(3)).nanmean(2),
+        "distance": ((placed * distances[has_place]).sum(3) / placed.sum(3)).nanmean(2),
         "first_token": received[..., 0],
         "sink": received.amax(2),
     }
@@ -144,16 +151,19 @@ def likeness(weights: torch.Tensor) -> torch.Tensor:
     )
 
 
-def rollout(measured: MeasuredModel, example: int, flow: torch.Tensor) -> Iterator[Row]:
+def rollout(
+    measured: MeasuredModel, batch: Batch, example: int, flow: torch.Tensor
+) -> Iterator[Row]:
     network = measured.network
+    last = [block for block in network.blocks if block.half != DECODER][-1]
     shares = flow[-1] if network.causal else flow[0] if network.has_class_token else flow.mean(0)
-    shares = shares if network.text else shares[network.blocks[-1].prefix :]
+    shares = shares[last.added :]
     keys = {
-        "layer": network.blocks[-1].name,
+        "layer": last.name,
         "example": example,
         "sample_id": measured.samples.ids[example],
     }
     for share, (line, column) in zip(
-        shares.tolist(), measured.places(len(shares)).tolist(), strict=True
+        shares.tolist(), batch.places(len(shares)).tolist(), strict=True
     ):
-        yield row("rollout", share, row=None if network.text else line, column=column, **keys)
+        yield row("rollout", share, row=None if network.sequence else line, column=column, **keys)

@@ -8,8 +8,7 @@ answer is at chance. The interval is the Wilson score interval.
 """
 
 import copy
-from collections.abc import Iterator
-from inspect import signature
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,11 @@ from layerscope.data.tokenising import Reader
 from layerscope.errors import InputError
 from layerscope.metrics.interface.declaration import Figure, Metric, MetricSettings
 from layerscope.metrics.interface.view import Row, row
+from layerscope.models.anatomy import is_hugging_face, takes
+from layerscope.models.batches import Batch
+from layerscope.models.logits import head_only_at, logits_at
 from layerscope.models.measured_model import MeasuredModel
-from layerscope.models.objective import logits_only_at
+from layerscope.models.network import Network
 from layerscope.numerics.intervals import proportion
 from layerscope.settings.base import Several
 from layerscope.storage.series import common_start
@@ -77,7 +79,7 @@ def measure(measured: MeasuredModel, shots: list[int] | None) -> Iterator[Row]:
     ]
     truth = np.array([task.labels.index(label) for _, label in task.queries])
     for control, examples in prompts:
-        answers = log_probabilities(model, reader, task, examples).argmax(axis=1)
+        answers = log_probabilities(measured.network, reader, task, examples).argmax(axis=1)
         # Answers that ignore the query agree with the truth this often, whatever their bias.
         chance = (answers[:, None] == truth).mean()
         right = int((answers == truth).sum())
@@ -100,21 +102,19 @@ def candidates(reader: Reader, task: Task, examples: list[Example]) -> list[list
 
 
 def log_probabilities(
-    model: Any, reader: Reader, task: Task, examples: list[Example]
+    network: Network, reader: Reader, task: Task, examples: list[Example]
 ) -> np.ndarray:
     """Each label's log probability, from the first token where labels differ: queries x labels.
 
     The prefix that all queries share is computed once, and logits only where a label is predicted.
     """
-    tokens, device = candidates(reader, task, examples), model.device
+    tokens, device = candidates(reader, task, examples), network.like.device
     reader.require_fit(max(len(each) for query in tokens for each in query))
     starts = [max(len(common_start(query)), 1) for query in tokens]
     shared = min(len(common_start([query[0] for query in tokens])), min(starts) - 1)
     prefix = torch.tensor([tokens[0][0][:shared]], device=device)
-    # transformers is renaming this argument, model by model.
-    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-    cache = model.base_model(prefix, use_cache=True).get(keyword) if shared else None
-    shared = shared if hasattr(cache, "batch_repeat_interleave") else 0  # recurrent models
+    cached = _continuing(network.model, prefix) if shared else None
+    shared = shared if cached else 0
 
     # Labels of one token share their input, so a query is then a single short sequence.
     needs: dict[tuple[int, ...], list[tuple[int, int, int, int]]] = {}
@@ -133,11 +133,34 @@ def log_probabilities(
         padded = torch.nn.utils.rnn.pad_sequence(
             [torch.tensor(each) for each in batch], batch_first=True
         )
-        if (past := copy.deepcopy(cache) if shared else None) is not None:
-            past.batch_repeat_interleave(len(batch))
-        with logits_only_at(model, *torch.tensor(places, device=device)):
-            logits = model(padded.to(device), **{keyword: past}).logits[0]
+        padded, where = padded.to(device), torch.tensor(places, device=device)
+        logits = (
+            cached(padded, *where)
+            if cached
+            else logits_at(network, Batch({"": padded}, np.arange(len(batch))), *where)
+        )
         np.add.at(
             scores, (queries, labels), logits.float().log_softmax(1)[place, targets].cpu().numpy()
         )
     return scores
+
+
+def _continuing(model: Any, prefix: torch.Tensor) -> Callable[..., torch.Tensor] | None:
+    """A function that gives the logits of texts which go on from the prefix, through the model's
+    cache. `None` if the cache cannot be repeated for a batch, as recurrent layers' cannot."""
+    if not is_hugging_face(model):
+        return None
+    # transformers is renaming this argument, model by model.
+    keyword = "cache" if takes(model, "cache") else "past_key_values"
+    cache = model.base_model(prefix, use_cache=True).get(keyword)
+
+    def logits(ids: torch.Tensor, rows: Any, positions: Any) -> torch.Tensor:
+        past = copy.deepcopy(cache)
+        past.batch_repeat_interleave(len(ids))
+        with head_only_at(model, rows, positions):
+            return model(ids, **{keyword: past}).logits[0]
+
+    layers = getattr(cache, "layers", None) or [None]
+    has_state = any(hasattr(x, "conv_states") or hasattr(x, "recurrent_states") for x in layers)
+    repeats = all(hasattr(layer, "batch_repeat_interleave") for layer in layers)
+    return logits if repeats and not has_state else None

@@ -98,8 +98,7 @@ class Surface:
 
     def _losses(self, samples: Samples) -> Iterator[torch.Tensor]:
         budget = TOKENS_PER_BATCH * (8 if self.parameters[0].is_cuda else 1)
-        budget = min(budget, self.goal.most_tokens or budget)
-        for batch in self.measured.reading.batches(samples, budget):
+        for batch in self.goal.batches(samples, budget):
             yield self.goal.score(batch, samples)[0].sum() / len(samples)
             self.bar.update()
 
@@ -164,6 +163,14 @@ def measure(
             f"optimization: the model has {size / 1e6:,.0f} million parameters, and the solver "
             f"that finds {eigenvalues} eigenvalue(s) takes at most {most / 1e6:,.0f} million."
         )
+    if (
+        len(
+            {parameter.device for parameter in measured.loaded.module.parameters()}
+            | {measured.device}
+        )
+        > 1
+    ):
+        raise InputError("optimization: the whole model must be on one device, with no offloading.")
     surface = Surface(measured, samples, batches)
     for each in (
         *gradients(surface),
@@ -190,7 +197,7 @@ def gradients(surface: Surface) -> Iterator[Row]:
     for block in surface.measured.network.blocks:
         yield row(
             "gradient_norm",
-            sum(squares[id(p)] for p in block.module.parameters()) ** 0.5,
+            sum(squares[id(p)] for part in block.parts for p in part.module.parameters()) ** 0.5,
             layer=block.name,
         )
     large = sum(squares.values())

@@ -36,6 +36,7 @@ from layerscope.models.devices import where_float64_works
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.moments import MAX_POSITIONS
 from layerscope.models.network import Layer, Network
+from layerscope.models.pooling import real_tokens
 from layerscope.numerics.arrays import OUTLIER_LENGTH, centred
 from layerscope.numerics.principal import plane
 
@@ -112,7 +113,7 @@ def measure(measured: MeasuredModel, samples: int) -> Iterator[Row]:
                 means.add(name, "layer_drift", drift(x, below[0]))
             near = None
             if x.shape[1] <= MAX_POSITIONS:
-                _add_coupling(means, name, x, other, measured.places(x.shape[1]))
+                _add_coupling(means, name, x, other, batch.places(x.shape[1]).to(x.device))
             if NEIGHBOURS < x.shape[1] <= MAX_POSITIONS:
                 near, dimension = neighbours_and_dimension(where_float64_works(x))
                 means.add(name, "local_dimension", dimension)
@@ -125,10 +126,14 @@ def measure(measured: MeasuredModel, samples: int) -> Iterator[Row]:
 
 
 def layer_tokens(network: Network, batch: Batch) -> dict[Layer, torch.Tensor]:
+    """Each layer's real tokens. The samples of the batch must be equally long."""
     found: dict[Layer, torch.Tensor] = {}
-    network.visit(
-        batch, lambda layer, tokens: found.update({layer: tokens.to(torch.float32, copy=True)})
-    )
+
+    def keep(layer: Layer, tokens: torch.Tensor) -> None:
+        count = int(real_tokens(layer, tokens, batch).sum(1).min())
+        found[layer] = tokens[:, :count].to(batch.main.device, torch.float32, copy=True)
+
+    network.visit(batch, keep)
     return found
 
 

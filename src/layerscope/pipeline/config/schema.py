@@ -18,7 +18,16 @@ from layerscope.errors import unknown
 from layerscope.metrics.interface.catalog import COMPARISONS, FIGURES, METRICS
 from layerscope.metrics.interface.declaration import Figure, Metric, MetricSettings, general_figures
 from layerscope.pipeline.config.defaults import default_metrics
-from layerscope.settings.base import MAX_SAMPLES, Section, Several, known_keys, plain
+from layerscope.settings.base import (
+    FUNCTION,
+    MAX_SAMPLES,
+    TOKEN_SAMPLES,
+    PoolingName,
+    Section,
+    Several,
+    known_keys,
+    plain,
+)
 from layerscope.settings.look import Look
 from layerscope.settings.sections import Data, Model, Train
 
@@ -35,9 +44,6 @@ NEEDS = {
 RESERVED = ("compare", "logs", "report.html")
 
 
-OWN_METRIC = r"\w+(?:\.\w+)*:(\w+)"
-
-
 class OwnSettings(MetricSettings):
     """The keyword arguments of a user's own metric, which only its function can check."""
 
@@ -52,7 +58,7 @@ class OwnSettings(MetricSettings):
 def _own_metrics(names: Any) -> dict[str, str]:
     """Each `module:function` among these, by the function's name."""
     listed = names if isinstance(names, list) else [names]
-    return {found[1]: name for name in listed if (found := re.fullmatch(OWN_METRIC, str(name)))}
+    return {found[1]: name for name in listed if (found := re.fullmatch(FUNCTION, str(name)))}
 
 
 class BaseRun(Section):
@@ -72,10 +78,12 @@ class BaseRun(Section):
     """How many samples to measure. Tasks, concepts and `activations` use all that they have."""
     probe_seed: NonNegativeInt = 0
     """The random seed with which those samples are drawn. It is not a setting of `probe`."""
-    pooling: Several[Literal["cls", "mean", "last", "span"]] | None = None
-    """How a sample's tokens become one vector (all that suit the model)."""
+    pooling: Several[PoolingName] | None = None
+    """`cls`, `mean`, `last`, a position, or `none` for each token (those that suit the model)."""
+    token_samples: int = Field(TOKEN_SAMPLES, ge=2, le=MAX_SAMPLES)
+    """With `pooling: none`: the most tokens to keep. They are drawn with a fixed seed."""
     layers: Several[str] | None = None
-    """Layers to keep: their names, block numbers, or any submodule's path (all)."""
+    """Layers to keep: their names, block numbers, submodules' paths, or globs (all)."""
     metrics: Several[str] | None = None
     """Built-in metrics, your own as `module:function`, or `all` (the defaults for this run)."""
     own_settings: dict[str, OwnSettings] = {}
@@ -116,9 +124,11 @@ class BaseRun(Section):
             "training": self.train,
             "series": self.train
             or self.activations
-            or (self.model and (self.model.checkpoints or self.model.revisions)),
+            or (
+                self.model and (self.model.checkpoints or self.model.revisions or self.model.series)
+            ),
             "image tokens": self.token_moments
-            and source in ("builtin", "images", "dataset", "activations"),
+            and source in ("builtin", "images", "dataset", "activations", "python"),
         }
         return {trait for trait, present in has.items() if present}
 
@@ -174,7 +184,7 @@ class BaseRun(Section):
             )
         own = _own_metrics(self.metrics)
         for name in self.metrics or ():
-            if found := re.fullmatch(OWN_METRIC, name):
+            if found := re.fullmatch(FUNCTION, name):
                 figures = {figure.name for figure in general_figures(found[1])}
                 taken = {*type(self).model_fields, "findings", "all", "decoded"}
                 if found[1] in taken or figures & FIGURES.keys() or own[found[1]] != name:

@@ -1,5 +1,7 @@
 """The files that the user brings, so that a change in any of them is noticed."""
 
+import glob
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -46,9 +48,24 @@ def _dataset_files(name: str | None) -> list[Path]:
 def model_files(model: Model) -> list[str]:
     """The model's own folder, and any file that its arguments name, such as `checkpoint_path`."""
     folder = model.hf or re.sub(r"(?i)^local-dir:|.*", "", str(model.timm), count=1)
-    named = [Path(text).expanduser() for text in _texts_in(model.args) if names_a_file(text)]
-    is_local = folder and Path(folder).expanduser().is_dir()
-    return [*(files_of(Path(folder).expanduser()) if is_local else ()), *map(str, named)]
+    named = [Path(text).expanduser() for text in texts_in(model.args) if names_a_file(text)]
+    paths = [Path(name).expanduser() for name in (folder, model.tokenizer) if name]
+    return [*(file for path in paths if path.is_dir() for file in files_of(path)), *map(str, named)]
+
+
+def files_named(text: str) -> list[Path]:
+    """The files that a text in the user's data function may stand for: a folder's, or a glob's."""
+    path = Path(os.path.expanduser(text))  # noqa: PTH111
+    if (
+        not re.fullmatch(r"[^\n\0]*\w[^\n\0]*", text)
+        or len(path.parts) < 1 + 2 * path.is_absolute()
+    ):
+        return []
+    # A placeholder, as in `clips/{}.wav`, stands for any name.
+    pattern = re.sub(r"\{[^{}]*\}", "*", str(path))
+    matches = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
+    files = (file for match in matches for file in (match, *match.glob("**/[!.]*")))
+    return sorted(f for f in files if f.is_file() and not {"results", "__pycache__"} & {*f.parts})
 
 
 def names_a_file(text: str) -> bool:
@@ -58,9 +75,9 @@ def names_a_file(text: str) -> bool:
         return False
 
 
-def _texts_in(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(item)
+            yield from texts_in(item)

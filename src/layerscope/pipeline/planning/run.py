@@ -38,6 +38,12 @@ def weight_files(checkpoints: list[Checkpoint]) -> list[str]:
     return [file for path in own for file in files_of(path)]
 
 
+def _of_model(number: int, unit: str, name: str) -> Checkpoint:
+    if (folder := Path(name).expanduser()).is_dir():
+        return Checkpoint(number, unit, path=str(folder))
+    return Checkpoint(number, unit, repository=name)
+
+
 @dataclass(frozen=True)
 class RunPlan:
     name: str
@@ -55,7 +61,10 @@ class RunPlan:
 
     @cached_property
     def data_key(self) -> str | None:
-        return data_digest(self.run.data) if self.run.data else None
+        data = self.run.data
+        if data and data.python:
+            return digest(user_code(data.python, data.args))
+        return data_digest(data) if data else None
 
     @cached_property
     def model_files(self) -> list[str]:
@@ -74,6 +83,10 @@ class RunPlan:
         from their names, and so are not measured.
         """
         model = self.run.model
+        if model and model.series:
+            return [
+                _of_model(i, self.run.unit or "step", x) for i, x in enumerate(model.series)
+            ], []
         revisions = model and model.revisions
         patterns = model.checkpoints if model else self.run.activations
         if not (revisions or patterns):
@@ -195,11 +208,16 @@ class RunPlan:
 
     # Jobs
 
+    @property
+    def _own_code(self) -> list[str]:
+        """The function that builds the model, if the user wrote one."""
+        return [self.run.model.python] if self.run.model and self.run.model.python else []
+
     def _settings(self, *names: str) -> dict[str, Any]:
         settings = self.run.model_dump(include=set(names))
         # A job is told its own checkpoints, so that a growing series changes no other job.
         if settings.get("model"):
-            settings["model"] |= {"checkpoints": None, "revisions": None}
+            settings["model"] |= {"checkpoints": None, "revisions": None, "series": None}
         return settings
 
     def stated_settings(self) -> dict[str, Any]:
@@ -223,9 +241,10 @@ class RunPlan:
         assert self.run.model
         sample_set, sources = self._sample_set()
         fine_tuned = self.run.train and self.run.model.pretrained
-        arguments = self._settings("pooling", "layers", "token_moments") | {
+        by_name = self.run.model.revisions or self.run.model.series
+        arguments = self._settings("pooling", "layers", "token_moments", "token_samples") | {
             "sample_set": sample_set,
-            "revisions": self.run.model.revisions or [],
+            "series": [asdict(each) for each in self.checkpoints() if by_name],
             "fine_tuning": str(self.training.folder) if fine_tuned else None,
         }
         checks = {
@@ -236,6 +255,7 @@ class RunPlan:
         return job(
             "prepare",
             self.description[0],
+            *self._own_code,
             arguments=arguments,
             sources=sources,
             advisory=checks | {"model_files": sources},
@@ -244,7 +264,7 @@ class RunPlan:
 
     def spare_job(self) -> Job:
         output, arguments = f"{self.folder}/cache/spare.json", {"sample_set": self._sample_set()[0]}
-        return job("spare", output, arguments=arguments, inputs=self.description)
+        return job("spare", output, *self._own_code, arguments=arguments, inputs=self.description)
 
     def decode_job(self) -> Job:
         return job(
@@ -272,7 +292,7 @@ class RunPlan:
         arguments = self._settings("pooling", "layers")
         arguments["checkpoints"] = [asdict(each) for each in checkpoints]
         if self.run.model:
-            arguments |= self._settings("model", "token_moments", "batch_size")
+            arguments |= self._settings("model", "token_moments", "token_samples", "batch_size")
             arguments |= {"seed": seed, "model_files": self.model_files}
             others = self.model_files
         else:
@@ -281,6 +301,7 @@ class RunPlan:
         return job(
             "extract" if self.run.model else "ingest",
             self._manifest(seed, part),
+            *self._own_code,
             arguments=arguments,
             inputs=self.description + self.trained(seed) + self._made_elsewhere(checkpoints),
             sources=others + weight_files(checkpoints),
@@ -324,6 +345,7 @@ class RunPlan:
             "measure_model",
             table,
             spec.module,
+            *self._own_code,
             arguments=arguments | {"steps": steps},
             inputs=self.description + self.trained() + self._spare(metric),
             sources=self.model_files + weight_files(used),

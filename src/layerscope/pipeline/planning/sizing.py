@@ -40,7 +40,9 @@ class Machine:
             return min(run.metrics_device == "cuda", self.gpus)
         if kind == "decode" or not run.model or run.model.device in ("cpu", "mps"):
             return 0
-        return min(run.train.processes if run.train and kind == "train" else 1, self.gpus)
+        return min(
+            run.train.processes if run.train and kind == "train" else run.model.gpus, self.gpus
+        )
 
     def threads_for(self, plan: RunPlan, kind: str) -> int:
         """Small jobs are mostly start-up, so they share the machine. Large ones fill it."""

@@ -1,23 +1,26 @@
 """A fingerprint of a user's function. It is read and not imported, so planning runs none of it."""
 
 import ast
-import sysconfig
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
+from layerscope.data.user_code import is_the_users
 from layerscope.errors import InputError, unknown
 from layerscope.pipeline.planning.code import read_tree
-from layerscope.pipeline.planning.inputs import names_a_file
+from layerscope.pipeline.planning.inputs import files_named, names_a_file, texts_in
 from layerscope.storage.files import digest
 from layerscope.storage.hashes import file_hashes
 
 
-def user_code(reference: str) -> str:
+def user_code(reference: str, data_arguments: dict[str, Any] | None = None) -> str:
     """A hash of `module:function`, the user's modules that it imports, and the files they name.
 
     Other functions in its module count only if it uses them, so each metric there reruns alone.
+    A function that reads data has `data_arguments`, and the folders and globs that it names count.
     """
     module, _, name = reference.partition(":")
     file = _source_of(module)
@@ -26,18 +29,31 @@ def user_code(reference: str) -> str:
     if file.suffix != ".py":
         return file_hashes([file])[0]
     trees = {module: _without_unused(_parsed(file), name, file)}
-    digests, pending, named = {}, [(module, file)], set()
+    digests, pending, named = {}, [(module, file)], set(texts_in(data_arguments))
     while pending:
         module, file = pending.pop()
         package = module if file.name == "__init__.py" else module.rpartition(".")[0]
         digests[module], imports = read_tree(trees[module], package)
-        texts = (node.value for node in ast.walk(trees[module]) if isinstance(node, ast.Constant))
-        named |= {text for text in texts if isinstance(text, str) and names_a_file(text)}
+        named.update(_texts_of(trees[module]))
         for other in sorted(imports - trees.keys()):
-            if (source := _source_of(other)) and _is_the_users(source):
+            if (source := _source_of(other)) and is_the_users(source):
                 trees[other] = _parsed(source)
                 pending.append((other, source))
-    return digest(digests, file_hashes(Path(text).expanduser() for text in sorted(named)))
+    files = {Path(text).expanduser() for text in named if names_a_file(text)}
+    if data_arguments is not None:
+        files.update(file for text in named for file in files_named(text) if file.suffix != ".py")
+    return digest(digests, list(map(str, sorted(files))), file_hashes(sorted(files)))
+
+
+def _texts_of(node: ast.AST) -> Iterator[str]:
+    """The strings in some code. An f-string has `{}` in place of each value."""
+    if isinstance(node, ast.JoinedStr):
+        yield "".join(str(x.value) if isinstance(x, ast.Constant) else "{}" for x in node.values)
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield node.value
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _texts_of(child)
 
 
 def _source_of(module: str) -> Path | None:
@@ -52,17 +68,16 @@ def _source_of(module: str) -> Path | None:
     return Path(spec.origin) if spec and spec.origin and spec.has_location else None
 
 
-def _is_the_users(file: Path) -> bool:
-    others = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[2]
-    installed = {"site-packages", "dist-packages"} & set(file.parts)
-    return file.suffix == ".py" and not installed and not any(map(file.is_relative_to, others))
-
-
 def _parsed(file: Path) -> ast.Module:
     try:
-        return ast.parse(file.read_bytes())
+        tree = ast.parse(file.read_bytes())
     except SyntaxError as error:
         raise InputError(f"{file}, line {error.lineno}: {error.msg}.") from None
+    # What runs only as a script, such as a training loop, changes nothing on import.
+    tests = (
+        (node, ast.unparse(node.test) if isinstance(node, ast.If) else "") for node in tree.body
+    )
+    return ast.Module([node for node, test in tests if test != "__name__ == '__main__'"], [])
 
 
 def _without_unused(tree: ast.Module, name: str, file: Path) -> ast.Module:

@@ -7,7 +7,8 @@ import torch
 from PIL import Image
 
 from layerscope.data.corpus import Item
-from layerscope.data.samples import Samples, save_pixels, save_samples
+from layerscope.data.sample_files import save_pixels, save_samples
+from layerscope.data.samples import Samples
 from layerscope.data.sources import open_corpus
 from layerscope.errors import InputError
 from layerscope.models.commits import read_commits

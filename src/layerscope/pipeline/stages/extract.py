@@ -6,13 +6,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from layerscope.data.samples import load_samples, sample_files
+from layerscope.data.sample_files import load_samples, sample_files
 from layerscope.models.commits import read_commits
 from layerscope.models.devices import claim
 from layerscope.models.loading import load_model
 from layerscope.models.pooling import choose_poolings
 from layerscope.models.reading import Reading
-from layerscope.models.weights import weights_hash
+from layerscope.models.weights import model_hash
 from layerscope.pipeline.stages.keys import checkpoint_key, model_key
 from layerscope.settings.sections import Model
 from layerscope.storage.activations import open_activations, write_activations
@@ -32,6 +32,7 @@ def extract(
     pooling: list[str] | None,
     layers: list[str] | None,
     token_moments: bool,
+    token_samples: int,
     batch_size: int | None,
     code: str,
 ) -> Kept:
@@ -40,10 +41,11 @@ def extract(
         read_commits(manifest.parents[2]),
     )
     model = commits.model(model)
-    samples, device = load_samples(sample_file), cache(lambda: claim(model.device)[0])
+    samples, devices = load_samples(sample_file), cache(lambda: claim(model.device, model.gpus))
     files = {manifest.with_name(f"{c.name}.h5"): commits.checkpoint(c) for c in checkpoints}
     samples_key = key_of(None, sample_files(sample_file, samples))
-    settings = model_key(model, model_files), samples_key, pooling, layers, token_moments, code
+    stored = pooling, layers, token_moments, token_samples
+    settings = model_key(model, model_files), samples_key, stored, code
     wanted = {path: key_of((settings, checkpoint_key(each))) for path, each in files.items()}
     stale = [path for path in files if not is_current(path, wanted[path])]
     print(f"Extracting {len(stale)} of {len(files)} checkpoint(s) into {manifest.parent}.")
@@ -54,8 +56,8 @@ def extract(
     ) as bar:
         for path in stale:
             checkpoint = files[path]
-            module = load_model(model, checkpoint, device()).module
-            weights = weights_hash(module.state_dict())
+            module = load_model(model, checkpoint, *devices()).module
+            weights = model_hash(module)
             if (
                 checkpoint.trained_here
                 and model.dtype == "float32"
@@ -64,8 +66,10 @@ def extract(
                 raise damaged(Path(str(checkpoint.path)), "its weights do not match their hash")
             reading = Reading.of(module, samples, layers, batch_size)
             poolings = choose_poolings(reading.network, bool(samples.marks), pooling)
-            where = checkpoint.path or checkpoint.revision or str(model.hf or model.timm)
-            activations = reading.activations(samples, poolings, token_moments, where, bar.update)
+            where = checkpoint.path or checkpoint.revision or checkpoint.repository or model.name
+            activations = reading.activations(
+                samples, poolings, token_moments, where, bar.update, token_samples
+            )
             provenance = {
                 "seed": seed,
                 "checkpoint": checkpoint.number,
@@ -76,7 +80,7 @@ def extract(
                 "weights_sha256": weights,
                 "probe_set": samples_key,
                 "layers": {layer.name: layer.path for layer in reading.network.layers},
-                "device": device().type,
+                "device": devices()[0].type,
             } | {
                 name: samples.facts[name]
                 for name in ("cyclic", "prompt", "mean", "std")

@@ -9,7 +9,7 @@ from layerscope.data import arrays
 from layerscope.data.labels import read_labels
 from layerscope.errors import InputError, unknown
 from layerscope.identity import Identity
-from layerscope.layers import select
+from layerscope.layers import EACH_TOKEN, select
 from layerscope.numerics.arrays import as_matrix
 from layerscope.pipeline.stages.keys import checkpoint_key
 from layerscope.settings.base import MAX_SAMPLES
@@ -68,8 +68,9 @@ def _ours(source: Path, poolings: list[str] | None) -> Activations:
             raise InputError(f"{source}: {unknown('pooling', name, stored.poolings)}")
         whole = stored.activations
         pooled = {name: dict(whole.pooled[name]) for name in poolings or whole.pooled}
+        tokens = whole.token_rows if EACH_TOKEN in pooled else None
         moments = {layer: dict(arrays) for layer, arrays in whole.moments.items()}
-        return Activations(pooled, whole.identity, whole.labels, moments)
+        return Activations(pooled, whole.identity, whole.labels, moments, token_rows=tokens)
 
 
 def _theirs(source: Path, poolings: list[str] | None) -> Activations:
@@ -88,14 +89,15 @@ def _theirs(source: Path, poolings: list[str] | None) -> Activations:
 
 
 def _checked(found: Activations, layers: list[str] | None, source: Path) -> Activations:
-    pooled, ids = {}, found.identity.ids
-    counts = {"the labels": len(found.labels or ()), "the sample ids": len(ids or ())}
+    pooled, own, ids = {}, found.identity, found.identity.ids
+    counts = {"the labels": len(found.labels or ()), "the sample ids": len(ids or ()) or own.count}
     for pooling, given in found.pooled.items():
         names = [name for name in given if not layers or name in select(layers, given)]
         pooled[pooling] = {
             name: _narrowed(as_matrix(given[name], f"{source}, layer {name},")) for name in names
         }
-        counts |= {name: len(values) for name, values in pooled[pooling].items()}
+        if pooling != EACH_TOKEN or found.token_rows is None:
+            counts |= {name: len(values) for name, values in pooled[pooling].items()}
     (first, count), *others = ((name, count) for name, count in counts.items() if count)
     for name, other in others:
         if other != count:
@@ -104,8 +106,9 @@ def _checked(found: Activations, layers: list[str] | None, source: Path) -> Acti
             )
     if count > MAX_SAMPLES:
         raise InputError(f"{source} has {count:,} samples. The limit is {MAX_SAMPLES:,}.")
-    moments = {name: values for name, values in found.moments.items() if name in counts}
-    return Activations(pooled, replace(found.identity, count=count), found.labels, moments)
+    kept = {name for layers in pooled.values() for name in layers}
+    moments = {name: values for name, values in found.moments.items() if name in kept}
+    return replace(found, pooled=pooled, identity=replace(own, count=count), moments=moments)
 
 
 def _narrowed(values: np.ndarray) -> np.ndarray:

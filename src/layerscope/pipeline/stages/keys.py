@@ -7,10 +7,12 @@ from layerscope.storage.hashes import files_of
 from layerscope.storage.receipts import key_of
 from layerscope.storage.series import Checkpoint
 
+ONLY_WHERE_IT_RUNS = {"device", "device_map", "max_memory", "gpus"}
+
 
 def model_key(model: Model, files: list[Path]) -> str:
     """A hash of the settings and files that decide the activations of every checkpoint."""
-    return key_of(model.model_dump(exclude={"device", "trust_code", "classes"}), files)
+    return key_of(model.model_dump(exclude=ONLY_WHERE_IT_RUNS | {"trust_code", "classes"}), files)
 
 
 def checkpoint_key(checkpoint: Checkpoint) -> str:

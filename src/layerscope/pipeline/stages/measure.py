@@ -1,9 +1,7 @@
 """Reduce a run's stored activations to one metric's table."""
 
-import sys
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from layerscope.data.user_code import imported
 from layerscope.errors import InputError
 from layerscope.identity import labels_disagree, match
 from layerscope.metrics.interface.running import Measurement
@@ -55,7 +54,7 @@ def measure(
         "place": place,
     }
     if ":" in metric:
-        measurement = Measurement.of_function(_imported(metric), table.stem, settings, **options)
+        measurement = Measurement.of_function(imported(metric), table.stem, settings, **options)
     else:
         measurement = Measurement.built_in(metric, settings, **options)
     orders = _aligned([file for files in seeds for file in files], numbers)
@@ -73,14 +72,6 @@ def measure(
     found = tidy(rows)
     print(f"{table}: {row_cache}", *gaps(str(table), found), sep="\n")
     write_table(table, found)
-
-
-def _imported(reference: str) -> Any:
-    """The user's function, from the working directory first."""
-    module, _, name = reference.partition(":")
-    sys.path.insert(0, str(Path.cwd()))
-    sys.dont_write_bytecode = True  # Python would miss a quick edit that keeps the file's size
-    return getattr(import_module(module), name)
 
 
 def _aligned(files: list[Path], numbers: list[int | None]) -> dict[Path, list[int] | None]:

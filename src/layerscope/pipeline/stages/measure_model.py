@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from layerscope.data.samples import load_samples, sample_files
+from layerscope.data.sample_files import load_samples, sample_files
 from layerscope.metrics.interface.running import Measurement
 from layerscope.metrics.interface.view import Row
 from layerscope.models.commits import read_commits
@@ -38,13 +38,13 @@ def measure_model(
     read = [folder / "probe.json", *[folder / "spare.json"] * spare]
     data = key_of(None, [file for path in read for file in sample_files(path, load_samples(path))])
     shared = model_key(model, model_files), model.classes, data, settings, code
-    device = lru_cache(lambda: claim(model.device)[0])
+    devices = lru_cache(lambda: claim(model.device, model.gpus))
     rows = []
 
     def compute(seed: int, checkpoint: Checkpoint, before: Checkpoint | None) -> list[Row]:
         others = partial(load_samples, folder / "spare.json")
         measured = MeasuredModel.of_checkpoint(
-            model, checkpoint, samples, device(), batch_size, before, spare=others
+            model, checkpoint, samples, devices(), batch_size, before, spare=others
         )
         keys = {"seed": seed, "checkpoint": checkpoint.number, "unit": checkpoint.unit}
         return Measurement.built_in(metric, settings).of_model(keys, measured)

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from layerscope.data.samples import load_samples
+from layerscope.data.sample_files import load_samples
 from layerscope.errors import InputError
 from layerscope.models.commits import read_commits
 from layerscope.models.devices import claim

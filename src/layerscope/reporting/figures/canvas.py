@@ -25,6 +25,7 @@ POOLINGS = {
     "last": "last token",
     "span": "marked tokens",
     "tokens": "all tokens",
+    "none": "each token",
     "given": "",
 }
 CHANCE = "chance"
@@ -40,7 +41,7 @@ def clipped(text: str, width: int = 20) -> str:
 
 
 def pooling_name(pooling: str) -> str:
-    return POOLINGS.get(pooling, pooling)
+    return POOLINGS.get(pooling, pooling.replace("position_", "position "))
 
 
 def moment(table: pd.DataFrame) -> str:

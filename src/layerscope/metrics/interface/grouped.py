@@ -1,0 +1,63 @@
+"""Intervals for rows that come in groups, as the tokens of one text do.
+
+A metric's own interval takes its rows to be independent, and so is too narrow for these. Here the
+metric is computed again on disjoint halves of the groups.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from layerscope.metrics.interface.view import Row, View
+from layerscope.numerics.intervals import split_half_margin
+
+FEWEST_GROUPS = 8
+RESULTS = "value", "low", "high", "chance", "note"
+Source = View | Mapping[Any, View]
+
+
+def by_groups(
+    measure: Callable[[Any], Iterable[Row]],
+    source: Source,
+    within: Mapping[str, tuple[float, float]],
+) -> list[Row]:
+    """The rows that `measure` gives for a view or a series of views, with sound intervals.
+
+    `within` has the range of each statistic that has one.
+    """
+    rows = list(measure(source))
+    first = source if isinstance(source, View) else next(iter(source.values()))
+    if first.groups is None:
+        return rows
+    uncertain = {_key(row): row for row in rows if math.isfinite(row["low"])}
+    _, groups = np.unique(first.groups, return_inverse=True)
+
+    def of_groups(chosen: np.ndarray) -> list[float]:
+        def part(view: View) -> View:
+            return replace(view.take(np.flatnonzero(np.isin(groups, chosen))), intervals=False)
+
+        half = part(source) if isinstance(source, View) else {n: part(v) for n, v in source.items()}
+        found = {_key(row): row["value"] for row in measure(half)}
+        return [found.get(key, math.nan) for key in uncertain]
+
+    margins, why = np.full(len(uncertain), math.nan), ""
+    if groups.max() + 1 < FEWEST_GROUPS:
+        why = f"an interval needs the tokens of at least {FEWEST_GROUPS} samples"
+    elif uncertain and first.intervals:
+        margins = split_half_margin(of_groups, groups.max() + 1)
+        why = "no interval: it has no value on half of the samples"
+    for row, margin in zip(uncertain.values(), margins.tolist(), strict=True):
+        ends = row["value"] - margin, row["value"] + margin
+        row["low"], row["high"] = np.clip(
+            ends, *within.get(row["statistic"], (None, None))
+        ).tolist()
+        if math.isnan(margin):
+            row["note"] = "; ".join(filter(None, [row["note"], why]))
+    return rows
+
+
+def _key(row: Row) -> tuple[Any, ...]:
+    return tuple(value for name, value in row.items() if name not in RESULTS)
