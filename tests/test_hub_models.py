@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import reference
 import timm
 import torch
 import transformers
-from hooks import block_values, close_as_float32_allows, hooked
+from hooks import block_values, close, close_as_float32_allows, hooked
 from PIL import Image
 from support import TEXTS, image_folder, read_h5, text_table, values, write_config
 
@@ -102,3 +103,91 @@ def test_image_model(here, name):
         return [(y.mean((2, 3)) if y.ndim == 4 else y[:, 1:].mean(1)).numpy() for y in outputs]
 
     check(file, pooled)
+
+
+def clips():
+    """Chirps of 0.6 to 1.5 seconds."""
+    times = [np.arange(length) / 16_000 for length in (24_000, 9_600, 16_321, 9_600)]
+    return [np.sin(2000 * (i + 1) * t**2).astype(np.float32) for i, t in enumerate(times)]
+
+
+def test_whisper_leaves_out_the_silence_that_pads_it():
+    name = "openai/whisper-tiny"
+    model, extract = (
+        kind.from_pretrained(name)
+        for kind in (
+            transformers.WhisperForConditionalGeneration,
+            transformers.AutoFeatureExtractor,
+        )
+    )
+    batch = dict(
+        extract(clips(), sampling_rate=16_000, return_attention_mask=True, return_tensors="pt")
+    )
+    batch["decoder_input_ids"] = torch.tensor([[50258, 50259, 50359, 400 + i] for i in range(4)])
+    encoder, decoder = model.model.encoder, model.model.decoder
+    outputs = hooked(model, [*encoder.layers, *decoder.layers], **batch)
+    lengths = (batch["attention_mask"].sum(1) + 1) // 2
+    found = ls.capture(model, [batch], "mean")
+    for i in range(4):
+        close(
+            found[f"block_0{i + 1}"],
+            [y[:n].mean(0) for y, n in zip(outputs[i], lengths, strict=True)],
+        )
+        close(found[f"decoder_block_0{i + 1}"], outputs[4 + i][:, 1:].mean(1))
+
+
+def test_wav2vec2_through_the_command(here):
+    name = "facebook/wav2vec2-base-960h"
+    np.savez("clips.npz", *clips())
+    Path("audio.py").write_text(
+        "import numpy, transformers\n"
+        "def batches():\n"
+        f"    extract = transformers.AutoFeatureExtractor.from_pretrained('{name}')\n"
+        "    return [extract(list(numpy.load('clips.npz').values()), sampling_rate=16_000,\n"
+        "        padding=True, return_attention_mask=True, return_tensors='pt')]\n"
+    )
+    file = through_the_command({"hf": name}, {"python": "audio:batches"})
+    model = transformers.AutoModel.from_pretrained(name)
+    extract = transformers.AutoFeatureExtractor.from_pretrained(name)
+    waves = [extract(x, sampling_rate=16_000, return_tensors="pt")["input_values"] for x in clips()]
+    for row, wave in enumerate(waves):
+        outputs = hooked(model, model.encoder.layers, wave)
+        for found, y in zip(block_values(file["mean"]), outputs, strict=True):
+            close(found[row], y[0].mean(0))
+
+
+def test_both_halves_of_t5_through_the_command(here):
+    name, targets = "google-t5/t5-small", [" ".join(text.split()[::-2]) for text in TEXTS]
+    pd.DataFrame({"text": TEXTS, "summary": targets}).to_csv("pairs.csv", index=False)
+    file = through_the_command({"hf": name}, {"texts": "pairs.csv", "target_column": "summary"})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    for row, sample in enumerate(file["sample_id"]):
+        i = int(sample.split(":")[0]) - 1
+        inputs = tokenizer(TEXTS[i], text_target=targets[i], return_tensors="pt")
+        outputs = hooked(model, [*model.encoder.block, *model.decoder.block], **inputs)
+        for depth in range(6):
+            close(file["mean"][f"block_0{depth + 1}"][row], outputs[depth][0].mean(0))
+            close(
+                file["mean"][f"decoder_block_0{depth + 1}"][row], outputs[6 + depth][0, 1:].mean(0)
+            )
+
+
+def test_detr_on_photos_of_many_shapes(here):
+    name, rng = "facebook/detr-resnet-50", np.random.default_rng(0)
+    Path("photos").mkdir()
+    for i, shape in enumerate([(40, 130), (130, 40), (44, 130)]):
+        Image.fromarray(rng.integers(256, size=(*shape, 3), dtype=np.uint8)).save(f"photos/{i}.png")
+    file = through_the_command({"hf": name}, {"images": "photos"})
+    photos = [Image.open(f"photos/{each}") for each in file["sample_id"]]
+    model = transformers.AutoModel.from_pretrained(name)
+    processor = transformers.AutoImageProcessor.from_pretrained(name)
+    small = {"size": {"shortest_edge": 96, "longest_edge": 320}, "return_tensors": "pt"}
+    padded = ls.capture(model, [dict(processor(photos, **small))], "mean")
+    names = [f"{half}block_0{i}" for half in ("", "decoder_") for i in range(1, 7)]
+    for found, options in ((file["mean"], {"return_tensors": "pt"}), (padded, small)):
+        for row, photo in enumerate(photos):
+            blocks = [*model.encoder.layers, *model.decoder.layers]
+            outputs = hooked(model, blocks, **processor(photo, **options))
+            for layer, y in zip(names, outputs, strict=True):
+                close(found[layer][row], y[0].mean(0))

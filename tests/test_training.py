@@ -19,7 +19,7 @@ from support import (
 from torchvision.transforms import RandomResizedCrop
 
 import layerscope as ls
-from layerscope.data.samples import load_samples
+from layerscope.data.sample_files import load_samples
 from layerscope.errors import InputError
 from layerscope.pipeline.config.loading import check
 from layerscope.settings.sections import Train
