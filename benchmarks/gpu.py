@@ -139,7 +139,7 @@ def measuring():
 
         def bare():
             with torch.no_grad(), full_precision(GPU):
-                return [model(batch.inputs) for batch in reading.batches(probe)][-1].cpu()
+                return [model(batch.main) for batch in reading.batches(probe)][-1].cpu()
 
         line("ViT-S/16, 1,000 images, float32: bare forward pass", cost(bare))
         line(

@@ -148,7 +148,7 @@ def inspection():
             if inputs is images
             else transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
         )
-        batch = Batch(inputs, np.arange(len(next(iter(inputs.values())))))
+        batch = Batch.of(inputs)
         one = batch.take([0])
         plain = cost(lambda: forward(model, [one.main if inputs is images else one.inputs]), 2)
         line(name, cost(lambda: inspect(model, [batch]), 2), plain)

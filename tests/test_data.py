@@ -305,21 +305,3 @@ def test_a_text_that_has_its_special_tokens_gets_no_second_ones():
     tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILBERT)
     marked, plain = Reader(tokenizer, 99).texts(["[CLS] a good film [SEP]", "a good film"], None)
     assert marked == plain == tokenizer("a good film")["input_ids"]
-
-
-def test_images_that_a_processor_gives_different_shapes_are_never_scrambled(here):
-    sizes = {
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-    }
-    transformers.YolosModel(transformers.YolosConfig(**sizes)).save_pretrained("yolos")
-    transformers.YolosImageProcessor(
-        size={"shortest_edge": 32, "longest_edge": 64}
-    ).save_pretrained("yolos")
-    Path("photos").mkdir()
-    for name, size in (("wide", (64, 32)), ("tall", (32, 64))):
-        Image.new("RGB", size).save(f"photos/{name}.png")
-    with pytest.raises(InputError, match="different shapes"):
-        run_stages({"model": {"hf": "yolos"}, "data": {"images": "photos"}})

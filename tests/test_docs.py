@@ -32,13 +32,16 @@ from support import (
 import layerscope as ls
 from layerscope.pipeline.config.loading import check
 
+# test_own_code.py takes the page on your own model through the command.
+HOW_TO = sorted(page for page in ROOT.glob("docs/how-to/*.md") if page.stem != "own-model")
+
 
 def blocks(page):
     return re.findall(r"^```(yaml|python)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/how-to/*.md")), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", HOW_TO, ids=lambda page: page.stem)
 def test_how_to(here, page):
     image_folder("photos", 4)
     text_table("reviews.csv")

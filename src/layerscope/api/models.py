@@ -128,9 +128,11 @@ def warn_of_notices(network: Network) -> None:
 
 @contextmanager
 def undisturbed(*models: torch.nn.Module) -> Iterator[None]:
-    """Evaluation mode. Afterwards modes, `requires_grad` and random generators are as they were."""
+    """Evaluation mode. Modes, small buffers, `requires_grad` and random states are restored."""
     modes = {module: module.training for model in models for module in model.modules()}
     trained = {each: each.requires_grad for model in models for each in model.parameters()}
+    small = (x for model in models for x in model.buffers() if x.numel() < 2**20 and not x.is_meta)
+    buffers = [(buffer, buffer.clone()) for buffer in small]
     gpus = {parameter.device for parameter in trained if parameter.is_cuda}
     # A graph that is already compiled would run without our hooks.
     compiled = "torch._dynamo" in sys.modules
@@ -142,7 +144,11 @@ def undisturbed(*models: torch.nn.Module) -> Iterator[None]:
             yield
     finally:
         for module, training in modes.items():
-            module.training = training
+            if module.training != training:
+                module.train(training)  # it may do more than set the flag, as LoRA's does
+        for buffer, values in buffers:
+            if not torch.equal(buffer, values):
+                buffer.data.copy_(values)
         for parameter, requires_grad in trained.items():
             parameter.requires_grad_(requires_grad)
 

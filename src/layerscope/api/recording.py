@@ -91,7 +91,7 @@ def capture(
     hashes: list[int] = []
 
     def placed() -> Iterator[Batch]:
-        for batch in user_batches.read(batches, indices):
+        for batch in user_batches.read(batches, model, indices):
             seen.append(replace(batch, inputs={}))
             hashes.extend(batch.hashes)
             yield batch.placed(model, np.arange(len(hashes) - len(batch.hashes), len(hashes)))

@@ -26,6 +26,11 @@ class Batch:
     marks: tuple[torch.Tensor, torch.Tensor] | None = None
     """Rows and positions of marked tokens."""
 
+    @classmethod
+    def of(cls, inputs: Inputs) -> "Batch":
+        """With its samples numbered from 0."""
+        return cls(inputs, np.arange(cls(inputs, np.arange(0)).size))
+
     @cached_property
     def main_name(self) -> str:
         name = padding.main_input(self.inputs)
@@ -89,6 +94,10 @@ class Batch:
         kept, places = (self.marks[0][:, None] == self.marks[0].new_tensor(rows)).nonzero().T
         return Batch(inputs, self.index[kept.tolist()], (places, self.marks[1][kept]))
 
+    def padded_on_the_right(self) -> "Batch":
+        moved = padding.padded_on_the_right(self.inputs, self.masks)
+        return self.with_inputs(moved) if moved else self
+
     def cut(self, extents: Mapping[str, tuple[int, ...]]) -> "Batch":
         return self.with_inputs(padding.cut(self.inputs, self.masks, extents))
 
@@ -119,14 +128,14 @@ def batches(
 ) -> Iterator[Batch]:
     """In batches of `size`, or of as many tokens as suit the device of `like`.
 
-    `budget` lowers that number of tokens.
+    `budget` is the most tokens in a batch, whatever its `size`.
     """
-    usual = GPU_TOKENS if like.is_cuda else CPU_TOKENS
-    most = min(budget or usual, usual)
+    usual = min(GPU_TOKENS if like.is_cuda else CPU_TOKENS, budget or GPU_TOKENS)
     if samples.tokens:
-        yield from _text_batches(samples, like.device, size, most)
+        yield from _text_batches(samples, like.device, size, usual, bool(budget))
         return
-    size = size or max(most // tokens_per_sample, 1 if budget else 4)
+    fitting = max(usual // tokens_per_sample, 1 if budget else 4)
+    size = min(size or fitting, fitting) if budget else size or fitting
     scales = [
         torch.tensor(samples.facts[key], device=like.device)
         for key in ("mean", "std")
@@ -140,7 +149,7 @@ def batches(
 
 
 def _text_batches(
-    samples: Samples, device: torch.device, size: int | None, budget: int
+    samples: Samples, device: torch.device, size: int | None, budget: int, is_firm: bool
 ) -> Iterator[Batch]:
     """Longest first, so that little is padded; and padded on the right, so positions hold."""
     order = np.argsort([-len(sequence) for sequence in samples.tokens], kind="stable")
@@ -150,7 +159,7 @@ def _text_batches(
         alike = sum(
             len(samples.tokens[i]) >= 0.85 * longest - 2 for i in order[: max(budget // longest, 1)]
         )
-        rows, order = np.split(order, [size or alike])
+        rows, order = np.split(order, [min(size or alike, alike) if is_firm else size or alike])
         inputs = {}
         for half, every in (("", samples.tokens), ("decoder_", samples.decoder_tokens)):
             if sequences := [torch.tensor(every[i]) for i in rows if every]:

@@ -14,6 +14,10 @@ class Block(NamedTuple):
     parts: tuple[Tap, ...]
     """The outputs of the calls that it consists of, in order."""
     output: Tap
+    is_branch: bool = False
+    """Whether its parent adds what it returns to the residual stream, which is then its output."""
+    base: Tap | None = None
+    """What must be added to `output`, if no module is given the sum."""
 
     @property
     def entry(self) -> Tap:

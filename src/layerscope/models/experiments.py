@@ -1,6 +1,6 @@
 """Experiments on a model: is it causal, has it a class token, and may its samples share a batch?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,8 @@ from layerscope.errors import InputError
 from layerscope.models.batches import Batch
 from layerscope.models.network import Batching, Layer, Network, tapping
 from layerscope.models.padding import ENCODER
-from layerscope.models.trials import ONE_CHANGED, SAME, Trials
+from layerscope.models.trace import Trace
+from layerscope.models.trials import ALL_CHANGED, ONE_CHANGED, SAME, Trials
 
 LONGEST_PADDING = 2048
 """The check of padding cuts a longer text to this many tokens."""
@@ -29,38 +30,60 @@ def _change(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return ((first - second).norm(dim=-1) / lengths.clamp(min=floor)).nan_to_num(0)
 
 
-def _differing(pairs: Iterator[tuple[Layer, Any, Any]], limit: float) -> Layer | None:
-    """The first layer whose two values differ. Values that were not kept are `None`."""
+def _differing(
+    pairs: Iterable[tuple[Layer, Any, Any]], limit: float, worst: bool = False
+) -> Layer | None:
+    """The first layer whose two values differ, on average or at their `worst` token.
+
+    Values that were not kept are `None`.
+    """
     for layer, first, second in pairs:
         if first is None or second is None:
             continue
-        if first.shape != second.shape or _change(first, second).mean() > limit:
+        if first.shape != second.shape:
+            return layer
+        change = _change(first, second)
+        if (change.max() if worst else change.mean()) > limit:
             return layer
     return None
 
 
 def batching(network: Network, trials: Trials) -> Batching:
     """The largest batches in which a sample has the vectors that it has alone."""
-    layers, limit = network.layers, tolerance(network)
+    limit = tolerance(network)
 
-    def against_alone(traces: Sequence[Any]) -> Iterator[tuple[Layer, Any, Any]]:
-        for layer in layers:
-            other = trials.tokens(layer.tap, traces)
-            yield (
-                layer,
-                trials.tokens(layer.tap, [trials.alone]),
-                other if other is None else other[:1],
-            )
+    def against_alone(trace: Trace) -> Iterator[tuple[Layer, Any, Any]]:
+        for layer in network.layers:
+            own, other = (trials.tokens(layer.tap, [each]) for each in (trials.alone, trace))
+            yield layer, own, None if other is None else other[SAME:]
 
-    if not trials.together or _differing(against_alone([trials.together]), 5 * limit):
-        if layer := _differing(against_alone(trials.singly[:1]), limit):
-            raise InputError(
-                f"{type(network.model).__name__} gives other values at {layer.name} each time that "
-                "it runs on the same input, even in evaluation mode. Switch off what it does at "
-                "random, such as masking patches or sampling, or choose `layers` before that."
-            )
-        return "alone"
-    return "padded" if _ignores_padding(network, trials) else "equal sizes"
+    if trials.together and not _differing(against_alone(trials.together), 5 * limit):
+        return "padded" if _ignores_padding(network, trials) else "equal sizes"
+    name = type(network.model).__name__
+    if layer := _differing(against_alone(trials.singly[SAME]), limit):
+        raise InputError(
+            f"{name} gives other values at {layer.name} each time that it runs on the same input, "
+            "even in evaluation mode. Switch off what it does at random, such as masking patches "
+            "or sampling, or choose `layers` before that."
+        )
+    if trials.together and _keeps_columns_apart(network, trials):
+        raise InputError(
+            f"{name} seems to take its samples along the second axis of its input, and they must "
+            "be along the first. Wrap it in a module that transposes the input."
+        )
+    return "alone"
+
+
+def _keeps_columns_apart(network: Network, trials: Trials) -> bool:
+    """Whether a change in the first column of a batch reaches other rows, and no other column."""
+    batch = trials.variations.take(range(trials.variations.size))
+    batch.main[ALL_CHANGED, 0] = batch.main[SAME, 0]
+    last, traces = network.layers[-1], (trials.together, trials.attempt(batch))
+    before, after = (trials.tokens(last.tap, [trace]) if trace else None for trace in traces)
+    if before is None or after is None or not 1 < last.tokens == batch.main.shape[1]:
+        return False
+    change = _change(before[SAME], after[SAME])
+    return bool(change[1:].max() < 1e-2 * change[0])
 
 
 def _ignores_padding(network: Network, trials: Trials) -> bool:
@@ -72,12 +95,12 @@ def _ignores_padding(network: Network, trials: Trials) -> bool:
     if not short or not all(layer.aligned for layer in followers):
         return False
     batch = trials.example.cut(dict.fromkeys(masks, (LONGEST_PADDING,)) if network.text else {})
-    batch = batch.take([0])
-    for half, mask in masks.items():
+    for half, mask in batch.masks.items():
+        size = short.batch.extents[0][half]
         if mask.name is None:
-            batch = batch.cut({half: short.batch.extents[0][half]})
+            batch = batch.cut({half: size})
         else:
-            batch.inputs[mask.name][:, short.batch.extents[0][half][0] :] = mask.padding_value
+            batch = batch.with_inputs({mask.name: mask.ending_at(batch.inputs[mask.name], size[0])})
     padded = trials.attempt(batch)
 
     def real(layer: Layer, trace: Any) -> torch.Tensor | None:
@@ -86,7 +109,7 @@ def _ignores_padding(network: Network, trials: Trials) -> bool:
         return tokens if tokens is None else tokens[:, :count]
 
     pairs = ((layer, real(layer, short), real(layer, padded)) for layer in followers)
-    return padded is not None and not _differing(pairs, tolerance(network))
+    return padded is not None and not _differing(pairs, max(tolerance(network), 1e-3), worst=True)
 
 
 def is_causal(network: Network, trials: Trials) -> bool:
@@ -175,7 +198,7 @@ def looks_padded(batch: Batch) -> bool:
     if any(mask.name for mask in batch.masks.values()) or x.ndim not in (2, 3):
         return False
     for axis in range(1, x.ndim):
-        if x.shape[axis] >= (16 if batch.is_text else 1000):
+        if x.shape[axis] >= (8 if batch.is_text else 32 if x.ndim == 3 else 1000):
             end = x.movedim(axis, 1)[:, -x.shape[axis] // 4 :].flatten(1)
             if (end == end[:, :1]).all(1).any():
                 return True

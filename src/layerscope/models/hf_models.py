@@ -187,6 +187,6 @@ def preprocess(spec: Model) -> Preprocess:
         return whole.astype(np.uint8) if np.abs(levels - whole).max() < 1e-2 else levels
 
     noise = np.random.default_rng(0).integers(256, size=(300, 300, 3), dtype=np.uint8)
-    tried = [resize(Image.fromarray(each)) for each in (noise, noise[:70], noise[:, :90])]
+    tried = [resize(Image.fromarray(each)) for each in (noise, noise[:200], noise[:, :230])]
     one_shape = {(each.shape, each.dtype.name) for each in tried} == {(tried[0].shape, "uint8")}
     return Preprocess(resize, (-black / span).tolist(), (1 / span).tolist(), one_shape=one_shape)

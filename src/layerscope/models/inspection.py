@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -39,6 +38,7 @@ def inspect(
 
     `class_token` says whether texts begin with one, if their tokenizer is known.
     """
+    examples = [batch.padded_on_the_right() for batch in examples]
     model, example = anatomy.unwrapped(model), _longest(examples)
     body = anatomy.backbone(model, example)
     places = anatomy.possible_halves(body)
@@ -67,7 +67,7 @@ def _longest(examples: Sequence[Batch]) -> Batch:
         return sum(map(math.prod, place[0].extents[place[1]].values()))
 
     batch, row = max(((batch, row) for batch in examples for row in range(batch.size)), key=size)
-    return Batch(batch.inputs, np.arange(batch.size)).take([row])
+    return Batch.of(batch.inputs).take([row])
 
 
 def _watched(
@@ -85,14 +85,15 @@ def _watched(
         for path, module in submodules(model, body).items()
         if any(fnmatchcase(path, name.partition("@")[0]) for name in wanted)
     )
-    norms = (module for module in body.modules() if anatomy.is_norm(module))
+    # Between the blocks of the user's own model, any module may be given the residual stream.
+    others = (m for m in body.modules() if anatomy.is_users_own(model) or anatomy.is_norm(m))
     inside = {module for block in stacked for module in block.modules()}
     return {
         body,
         *(r for halves in places for r in halves.values()),
         *(stacked or body.modules()),
         *named,
-        *(set(norms) - inside),
+        *(set(others) - inside),
     }
 
 

@@ -14,6 +14,7 @@ from layerscope.models.blocks import Block, find_blocks, listed_features, stages
 from layerscope.models.calling import Tap
 from layerscope.models.network import Layer
 from layerscope.models.padding import DECODER, ENCODER
+from layerscope.models.residuals import with_residuals
 from layerscope.models.trials import Trials
 
 
@@ -62,14 +63,18 @@ class Namer:
                 )
             if not found:
                 continue
+            if anatomy.is_users_own(self.model):
+                found = with_residuals(found, root, self.trace)
             named = {block_name(i): block for i, block in enumerate(found, 1)}
             taps = dict(self._embeddings(found[0], half))
             taps |= {name: block.output for name, block in named.items()}
             taps |= self._beyond_blocks(found, root)
             for name, tap in sorted(taps.items(), key=lambda item: self.trace.moments[item[1]]):
                 if layer := self.layer("decoder_" * (half == DECODER) + name, tap):
-                    parts = named[name].parts if name in named else ()
-                    layers.append(replace(layer, half=half, parts=parts))
+                    parts, _, is_branch, base = named.get(name, Block((), tap))
+                    layers.append(
+                        replace(layer, half=half, parts=parts, is_branch=is_branch, base=base)
+                    )
                     blocks += layers[-1:] if parts else []
         return layers, blocks
 
@@ -87,7 +92,7 @@ class Namer:
         ends = {
             f"stage_{number}": self._end_of(stage, found, scope)
             for number, stage in enumerate(listed_features(root) or stages(root), 1)
-            if len(found[0].parts) == 1
+            if found[0].parts == (found[0].output,)
         }
         if anatomy.is_hugging_face(root) and len(self.trace.shapes.get(Tap(root), ())) > 2:
             ends["output"] = Tap(root)

@@ -59,8 +59,18 @@ class Layer:
     parts: tuple[Tap, ...] = ()
     """For a block: the calls that it consists of. Most blocks are one call of one module."""
 
-    def real(self, tokens: torch.Tensor, batch: Batch) -> torch.Tensor | None:
-        """Which of the layer's tokens are not padding: batch x tokens. `None` if all are real."""
+    is_branch: bool = False
+    """For a block: whether its parent adds what it returns to the residual stream."""
+    base: Tap | None = None
+    """A value that is added to the one at `tap`, if no module is given their sum."""
+
+    def real(
+        self, tokens: torch.Tensor, batch: Batch, appended: bool = False
+    ) -> torch.Tensor | None:
+        """Which of the layer's tokens are not padding: batch x tokens. `None` if all are real.
+
+        The tokens that the model appends count only if `appended` is set.
+        """
         positions = tokens.shape[1]
         if mask := batch.masks.get(self.half):
             real = mask.real.flatten(1).to(tokens.device)
@@ -72,7 +82,7 @@ class Layer:
             count = positions - self.added - self.appended
             real = real[:, torch.arange(count, device=real.device) * real.shape[1] // count]
         real = F.pad(real, (self.added, 0), value=True)
-        return F.pad(real, (0, positions - real.shape[1]), value=False)
+        return F.pad(real, (0, positions - real.shape[1]), value=appended and not self.aligned)
 
 
 Visit = Callable[[Layer, torch.Tensor], None]
@@ -115,6 +125,8 @@ class Network:
         for batch in batches:
             if self.fixed_size:
                 self._require_fixed_size(batch)
+            else:
+                batch = batch.padded_on_the_right()
             is_padded = self.fixed_size and not all(m.real.all() for m in batch.masks.values())
             if self.batching == "alone" or (unpadded and is_padded):
                 yield from batch.without_padding(halves, alone=True)
@@ -151,9 +163,15 @@ class Network:
         """For one pass: call `visit` as each layer is computed, before it can change in place."""
 
         def see(layer: Layer, value: torch.Tensor) -> None:
+            value = bases.pop(layer) + value if layer.base else value
             visit(layer, layer.layout.as_tokens(value, batch.size))
 
-        with tapping([(layer.tap, partial(see, layer)) for layer in self.layers]) as calls:
+        def keep(layer: Layer, value: torch.Tensor) -> None:
+            bases[layer] = value.clone()
+
+        bases: dict[Layer, torch.Tensor] = {}
+        receivers = [(layer.base, partial(keep, layer)) for layer in self.layers if layer.base]
+        with tapping(receivers + [(x.tap, partial(see, x)) for x in self.layers]) as calls:
             yield
         for layer in self.layers:
             if calls[layer.tap.module, layer.tap.is_input] != layer.calls:

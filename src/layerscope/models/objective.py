@@ -168,10 +168,11 @@ def fitted_head(measured: MeasuredModel) -> tuple[Callable[[Batch], torch.Tensor
 
 
 def next_token(network: Network, batch: Batch) -> Scores:
-    rows, positions = batch.mask[:, 1:].nonzero(as_tuple=True)
+    predicted = batch.mask[:, :-1] & batch.mask[:, 1:]
+    rows, positions = predicted.nonzero(as_tuple=True)
     logits = logits_at(network, batch, rows, positions)
     rows, targets = rows.to(logits.device), batch.main[rows, positions + 1].long().to(logits.device)
-    counts = batch.mask[:, 1:].sum(1).clamp(min=1).to(logits.device)
+    counts = predicted.sum(1).clamp(min=1).to(logits.device)
     loss = F.cross_entropy(logits, targets, reduction="none")
     right = (logits.argmax(1) == targets).float()
     zeros = logits.new_zeros(batch.size)

@@ -17,6 +17,7 @@ ENCODER, DECODER = "encoder", "decoder"
 MAIN_INPUTS = "input_ids", "inputs_embeds", "pixel_values", "input_values", "input_features"
 STANDARD_MASK = r"(decoder_)?attention_mask|pixel_mask"
 OTHER_MASK = r"(src_|tgt_)?((key_)?pad(ding)?_|attn_)?mask"
+LENGTHS = r"(src_|tgt_|seq_|input_|x_)?len(s|gths?)"
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,15 @@ class Mask:
     """Booleans: batch x positions, or batch x height x width."""
     name: str | None = None
     """The argument that it came from. Token ids that have no mask are all real."""
-    padding_value: int = 0
+    padding_value: float = 0
+
+    def ending_at(self, argument: torch.Tensor, length: int) -> torch.Tensor:
+        """That argument, changed to say that every position from `length` on is padding."""
+        if argument.ndim == 1:
+            return argument.clamp(max=length)
+        changed = argument.reshape(self.real.shape).clone()
+        changed[:, length:] = self.padding_value
+        return changed.reshape(argument.shape)
 
     @property
     def extents(self) -> list[tuple[int, ...]]:
@@ -46,6 +55,7 @@ def main_input(inputs: Inputs, half: str = ENCODER) -> str | None:
     names = [name for name in inputs if half_of(name) == half and not name.endswith("mask")]
     known = (name for name in MAIN_INPUTS if name in names or f"decoder_{name}" in names)
     first = next(known, None)
+    names.sort(key=lambda name: inputs[name].ndim < 2)  # such as a diffusion model's time step
     return next((name for name in names if first is None or name.endswith(first)), None)
 
 
@@ -69,23 +79,30 @@ def find_masks(inputs: Inputs) -> dict[str, Mask]:
 
 
 def _as_mask(name: str, mask: torch.Tensor, main: torch.Tensor) -> Mask | None:
-    if mask.ndim < 2 or len(mask) != len(main) or not (axes := _axes(main, mask)):
+    if not mask.ndim or len(mask) != len(main) or main.ndim < 2:
         return None
-    if re.fullmatch(STANDARD_MASK, name):
-        return Mask(mask != 0, name) if mask.ndim == 2 or name == "pixel_mask" else None
-    if not re.fullmatch(OTHER_MASK, name) or mask.ndim > 2 or ((mask != 0) & (mask != 1)).any():
+    if re.fullmatch(LENGTHS, name) and mask.ndim == 1:
+        length = next((size for size in main.shape[1:] if size == mask.max()), main.shape[1])
+        return Mask(torch.arange(length, device=mask.device) < mask[:, None], name)
+    is_standard = re.fullmatch(STANDARD_MASK, name)
+    if name == "pixel_mask":
+        return Mask(mask != 0, name) if _axes(main, mask) else None
+    if not (is_standard or re.fullmatch(OTHER_MASK, name)) or mask.ndim < 2:
         return None
+    if mask[0].numel() != max(mask.shape[1:]) or not (axes := _axes(main, mask := mask.flatten(1))):
+        return None
+    if mask.is_floating_point() and (lowest := float(mask.min())) <= -1e4:  # added to the scores
+        return Mask(mask == 0, name, lowest)
     ones = mask != 0
-    if (ones.diff(dim=1).sum(1) > 1).any():  # it hides tokens here and there, so it is no padding
-        return None
-    # PyTorch marks the padding, and most other code the tokens. The padding is the side that no
-    # sample consists of, or else the side that repeats one value, or else the end.
+    if not is_standard and ((ones & (mask != 1)).any() or (ones.diff(dim=1).sum(1) > 1).any()):
+        return None  # it weighs tokens, or hides some here and there
+    # PyTorch marks the padding, and most other code the tokens. The padding is the side that
+    # repeats one value, or else the side that no sample consists of.
     values, sides = main.movedim(axes[0], 1), (~ones, ones)
-    possible = [value for value in (0, 1) if not sides[value].all(1).any()]
-    uniform = [v for v in possible if (values[sides[v]] == values[sides[v]][:1]).all()]
-    padding = next(
-        (each[0] for each in (possible, uniform) if len(each) == 1), int(not ones[0, 0].item())
-    )
+    uniform = [v for v in (0, 1) if ((part := values[sides[v]]) == part[:1]).all()]
+    possible = [v for v in (0, 1) if not sides[v].all(1).any()]
+    usual = 0 if is_standard else int(not ones[0, 0].item())
+    padding = next((each[0] for each in (uniform, possible) if len(each) == 1), usual)
     return Mask(~sides[padding], name, padding)
 
 
@@ -109,6 +126,8 @@ def cut(
             is_square = tensor.shape[-2:] == 2 * real.shape[1:]
             if is_square and name.endswith("mask") and name != masks[half].name:
                 cuts = dict.fromkeys((-2, -1), sizes[0])  # which token may attend to which
+            if name == masks[half].name and tensor.ndim == 1:
+                tensor = masks[half].ending_at(tensor, sizes[0])
             for axis, size in cuts.items():
                 tensor = tensor.narrow(axis, 0, min(size, tensor.shape[axis]))
             result[name] = tensor.contiguous()
@@ -124,10 +143,13 @@ def real_values(tensor: torch.Tensor, mask: Mask | None) -> list[np.ndarray]:
     return [sample[real] for sample, real in zip(values, mask.real.cpu().numpy(), strict=True)]
 
 
-def padded_on_the_right(inputs: Inputs) -> Inputs:
-    """Left padding would shift a sample's positions by an amount that depends on its batch."""
-    result = dict(inputs)
-    for half, mask in find_masks(inputs).items():
+def padded_on_the_right(inputs: Inputs, masks: Mapping[str, Mask]) -> Inputs:
+    """The inputs that change when the padding moves to the right.
+
+    Left padding would shift a sample's positions by an amount that depends on its batch.
+    """
+    result = {}
+    for half, mask in masks.items():
         if mask.real.ndim > 2 or not (shifts := mask.real.byte().argmax(1)).any():
             continue
         length, device = mask.real.shape[1], shifts.device

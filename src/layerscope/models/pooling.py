@@ -52,9 +52,11 @@ def choose_poolings(
     return list(wanted or filter(usual.get, usual))
 
 
-def real_tokens(layer: Layer, tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
+def real_tokens(
+    layer: Layer, tokens: torch.Tensor, batch: Batch, appended: bool = False
+) -> torch.Tensor:
     """Which tokens are not padding: batch x tokens."""
-    real = layer.real(tokens, batch)
+    real = layer.real(tokens, batch, appended)
     return tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if real is None else real
 
 
@@ -67,7 +69,7 @@ def content_tokens(layer: Layer, tokens: torch.Tensor, batch: Batch) -> torch.Te
 def pool(pooling: Pooling, layer: Layer, tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
     """A float32 copy, batch x width; for `span`, one row per mark."""
     if callable(pooling):
-        return _by_function(pooling, tokens, real_tokens(layer, tokens, batch))
+        return _by_function(pooling, tokens, real_tokens(layer, tokens, batch, appended=True))
     if pooling == "span" and batch.marks:
         return tokens[batch.marks[0], batch.marks[1] + layer.added].float()
     if pooling == "mean" or (pooling == "cls" and not layer.prefix):  # no class token yet
@@ -75,8 +77,8 @@ def pool(pooling: Pooling, layer: Layer, tokens: torch.Tensor, batch: Batch) -> 
             return tokens[:, layer.prefix :].mean(1, dtype=torch.float32)
         counted = content_tokens(layer, tokens, batch)[..., None]
         return tokens.where(counted, 0).sum(1, dtype=torch.float32) / counted.sum(1)
-    rank = real_tokens(layer, tokens, batch).cumsum(1)
     position = {"cls": 0, "last": -1}.get(pooling)
+    rank = real_tokens(layer, tokens, batch, appended=position is None).cumsum(1)
     if position is None:
         position = int(pooling.rpartition("_")[2])
         if not -(fewest := int(rank[:, -1].min())) <= position < fewest:

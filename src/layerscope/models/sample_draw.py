@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 
 from layerscope.data.samples import Samples
@@ -51,7 +50,7 @@ def draw(batches: Any, samples: int, model: torch.nn.Module, seed: int = 0) -> D
 
     indices = _drawn_indices(batches, samples, rank) if user_batches.has_indices(batches) else None
     with user_batches.seeded(0, batches):
-        stream = user_batches.read(batches, indices)
+        stream = user_batches.read(batches, model, indices)
         kept, size, seen = _highest_ranked(
             stream if _ends(batches) else _limited(stream, samples), samples, rank
         )
@@ -91,7 +90,7 @@ def _stored(inputs: list[Inputs], model: torch.nn.Module) -> dict[str, Any]:
 
 def _plain_text(inputs: Inputs) -> list[int]:
     """The real tokens of a sample that has no other inputs and no gaps in its mask."""
-    sample = Batch(inputs, np.arange(1))
+    sample = Batch.of(inputs).padded_on_the_right()
     if not (holds_tokens(sample.main) and inputs.keys() <= {"", "input_ids", "attention_mask"}):
         return []
     [length] = sample.extents[0][ENCODER]

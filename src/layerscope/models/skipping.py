@@ -15,17 +15,17 @@ from layerscope.models.network import Layer
 
 
 class Passed(NamedTuple):
-    """What went into a block, and all that it returned."""
+    """What went into a module, and all that it returned."""
 
     given: torch.Tensor
     output: Any
 
 
 @contextmanager
-def recording(blocks: Sequence[Layer]) -> Iterator[dict[Layer, Passed]]:
-    """For one pass. A block that consists of several modules is left out."""
-    whole = {block.parts[0]: block for block in blocks if len(block.parts) == 1}
-    passed: dict[Layer, Passed] = {}
+def recording(blocks: Sequence[Layer]) -> Iterator[dict[Tap, Passed]]:
+    """For one pass: what passes through each part of these blocks."""
+    parts = {tap for block in blocks for tap in block.parts}
+    passed: dict[Tap, Passed] = {}
     given: dict[nn.Module, torch.Tensor] = {}
     calls = Counter[nn.Module]()
 
@@ -33,35 +33,33 @@ def recording(blocks: Sequence[Layer]) -> Iterator[dict[Layer, Passed]]:
         given[module] = first_tensor([args, named]).clone()  # a block may change it in place
 
     def after(module: nn.Module, _: Any, output: Any) -> None:
-        if block := whole.get(Tap(module, False, calls[module])):
-            passed[block] = Passed(given[module], _with(output, first_tensor(output)))
+        if (tap := Tap(module, False, calls[module])) in parts:
+            passed[tap] = Passed(given[module], _with(output, first_tensor(output)))
         calls[module] += 1
 
     with ExitStack() as stack:
-        for module in {tap.module for tap in whole}:
+        for module in {tap.module for tap in parts}:
             stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(after))
         yield passed
 
 
-def can_skip(passed: dict[Layer, Passed], run: Sequence[Layer]) -> bool:
-    """Whether each of these blocks can pass on what the first of them is given."""
-    return all(
-        block in passed and first_tensor(passed[block].output).shape == passed[run[0]].given.shape
-        for block in run
-    )
+def can_skip(passed: dict[Tap, Passed], block: Layer) -> bool:
+    """A branch can return zeros, and a block of one module can return its input if it fits."""
+    given, output = passed[block.parts[0]]
+    return block.is_branch or (len(block.parts) == 1 and first_tensor(output).shape == given.shape)
 
 
 @contextmanager
-def skipping(
-    passed: dict[Layer, Passed], before: Sequence[Layer], run: Sequence[Layer]
-) -> Iterator[None]:
-    """For one pass: the blocks `before` repeat what they gave, and those of `run` do nothing."""
-    outputs = {block: passed[block].output for block in before if block in passed}
-    outputs |= {block: _with(passed[block].output, passed[run[0]].given) for block in run}
+def skipping(passed: dict[Tap, Passed], before: Sequence[Layer], block: Layer) -> Iterator[None]:
+    """For one pass: the blocks `before` repeat what they gave, and this one does nothing."""
+    outputs = {tap: passed[tap].output for each in before for tap in each.parts}
+    for tap in block.parts:
+        given, output = passed[tap]
+        outputs[tap] = _with(output, first_tensor(output) * 0 if block.is_branch else given)
     by_module: dict[nn.Module, dict[int, Any]] = defaultdict(dict)
-    for block, output in outputs.items():
-        by_module[block.parts[0].module][block.parts[0].call] = output
+    for tap, output in outputs.items():
+        by_module[tap.module][tap.call] = output
     with ExitStack() as stack:
         for module, known in by_module.items():
             stack.enter_context(replaced_forward(module, _answering(module.forward, known)))

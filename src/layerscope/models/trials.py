@@ -8,6 +8,7 @@ Shapes that differ between these show a value's batch axis and its feature axis.
 """
 
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -22,8 +23,10 @@ from layerscope.models.padding import DECODER, ENCODER, holds_tokens, main_input
 from layerscope.models.trace import Trace
 
 FEW_TOKENS = 11
-SAME, ALL_CHANGED, ONE_CHANGED = range(3)
-"""The rows of `together`. Only a text has the last, in which the middle token differs."""
+STRUCTURE = "mask|position|type|grid|size|shape|box|target"
+"""Inputs with such names say how the content is laid out, and are not varied."""
+ALL_CHANGED, ONE_CHANGED, SAME = 0, 1, -1
+"""The rows of `together`. Only a text has the second, in which the middle token differs."""
 
 
 class Trials:
@@ -73,9 +76,11 @@ class Trials:
     def variations(self) -> Batch:
         batch = self.sample.take([0] * (3 if self.sample.is_text else 2))
         has_floats = any(tensor.is_floating_point() for tensor in batch.inputs.values())
-        names = {main_input(batch.inputs, DECODER), batch.main_name, "pixel_values"}
-        for name in filter(names.__contains__, batch.inputs):
-            tensor = batch.inputs[name]
+        mains = main_input(batch.inputs, DECODER), batch.main_name
+        for name, tensor in batch.inputs.items():
+            is_content = tensor.ndim > 1 and len(self.sample.inputs[name]) == 1
+            if name not in mains and (not is_content or re.search(STRUCTURE, name)):
+                continue
             changed = _changed(tensor[:1], keep_runs=has_floats)[0]
             tensor[ALL_CHANGED] = changed
             if batch.is_text and name == batch.main_name:
@@ -136,16 +141,29 @@ class Trials:
             return tuple(constant)  # a token may have several streams, which count as one vector
         if len(constant) == 1:
             return tuple(constant)
-        # The input's size does not tell. The features then match a weight, and the sides of a
-        # square grid match each other.
+        # The input's size does not tell. The sides of a square grid then match each other, and
+        # the features match a weight.
         sizes = [shape[axis] for axis in axes]
         weights = {size for each in tap.module.parameters() for size in each.shape[:2]}
         axes = constant or axes
-        for likely in (lambda size: sizes.count(size) == 1, weights.__contains__):
-            axes = [axis for axis in axes if likely(shape[axis])] or axes
+        axes = [axis for axis in axes if sizes.count(shape[axis]) == 1] or axes
+        if (computed := self._last_computed_axis(tap)) in axes and computed is not None:
+            return (computed,)
+        axes = [axis for axis in axes if shape[axis] in weights] or axes
         stated = getattr(tap.module, "output_fmt", None) or getattr(self.body, "output_fmt", "")
         channels_last = "NHWC" in str(stated) and not isinstance(tap.module, nn.Conv2d)
         return (axes[-1] if len(shape) == 3 or channels_last else axes[0],)
+
+    def _last_computed_axis(self, tap: Tap) -> int | None:
+        """Where the last convolution or linear layer put its features, if they are still there."""
+        shapes = self.alone.shapes
+        for earlier in reversed(list(shapes)[: self.alone.moments[tap] + 1]):
+            module, shape = earlier.module, shapes[earlier]
+            if not earlier.is_input and isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
+                axis = len(shape) - 1 if isinstance(module, nn.Linear) else 1
+                in_place = len(shape) == len(shapes[tap]) and shape[axis] == shapes[tap][axis]
+                return axis if in_place else None
+        return None
 
 
 def _changed(values: torch.Tensor, keep_runs: bool) -> torch.Tensor:

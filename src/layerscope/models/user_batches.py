@@ -15,9 +15,10 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from layerscope.data.arrays import as_texts
 from layerscope.errors import InputError
 from layerscope.identity import Identity, input_hash
+from layerscope.models.arguments import in_order_of_arguments, shared_squares
 from layerscope.models.batches import Batch, placed
 from layerscope.models.devices import input_like
-from layerscope.models.padding import Inputs, half_of, padded_on_the_right, real_values
+from layerscope.models.padding import Inputs, half_of, real_values
 
 LABEL_KEYS = ("label", "labels")
 IGNORED_LABEL = -100
@@ -45,7 +46,9 @@ def identity_of(batches: Sequence[UserBatch]) -> Identity:
     return Identity(len(hashes), indices and as_texts(indices), hashes, joined("labels"))
 
 
-def read(batches: Any, indices: list[list[Any]] | None = None) -> Iterator[UserBatch]:
+def read(
+    batches: Any, model: torch.nn.Module, indices: list[list[Any]] | None = None
+) -> Iterator[UserBatch]:
     """The user's batches. With `indices`, a DataLoader loads those batches of its dataset."""
     in_order = indices is not None and _collates_in_order(batches, indices)
     if indices is not None:
@@ -55,10 +58,18 @@ def read(batches: Any, indices: list[list[Any]] | None = None) -> Iterator[UserB
         batches = [batches]
     for i, batch in enumerate(batches):
         inputs, labels = _split(batch)
-        hashes = _hashes(inputs)
+        inputs = in_order_of_arguments(inputs, model)
+        size, shared = Batch.of(inputs).size, shared_squares(inputs, model)
         # A `collate_fn` may move, drop or add samples. The indices then say nothing of the rows.
-        known = indices[i] if indices and in_order and len(indices[i]) == len(hashes) else None
-        yield UserBatch(inputs, hashes, _one_label_each(labels, len(hashes)), known)
+        known = indices[i] if indices and in_order and len(indices[i]) == size else None
+        labels = _one_label_each(labels, size)
+        # In batches of another size, a shared tensor no longer looks like one row per sample.
+        for rows in (slice(size - 1), slice(size - 1, size)) if shared else [slice(size)]:
+            own = {
+                name: x[rows] if x.shape[:1] == (size,) and name not in shared else x
+                for name, x in inputs.items()
+            }
+            yield UserBatch(own, _hashes(own), labels and labels[rows], known and known[rows])
 
 
 def _one_label_each(labels: Any, size: int) -> list[str] | None:
@@ -169,7 +180,7 @@ def _split(batch: Any) -> tuple[Inputs, Any]:
                 "a batch holds no tensors. With a tokenizer, pass return_tensors='pt'."
             )
         labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
-        return padded_on_the_right(_with_decoder_mask(inputs, labels)), labels
+        return _with_decoder_mask(inputs, labels), labels
     return {"": torch.as_tensor(batch)}, None
 
 
@@ -183,7 +194,7 @@ def _with_decoder_mask(inputs: Inputs, labels: Any) -> Inputs:
 
 def _hashes(inputs: Inputs) -> list[int]:
     """A hash of each sample's values, without padding, whatever its batch and precision."""
-    batch = Batch(inputs, np.arange(0))
+    batch = Batch.of(inputs)
     masks, columns = {mask.name for mask in batch.masks.values()}, []
     for name, tensor in sorted(inputs.items()):
         if name not in masks and tensor.shape[:1] == (batch.size,):

@@ -4,7 +4,7 @@ import hashlib
 import pickle
 import re
 from argparse import Namespace
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
@@ -38,11 +38,11 @@ def read_weights(path: Path, spec: Model, expected: Collection[str] | None = Non
     content = _read(path, spec.trust_code)
     every = _flattened(content)
     if spec.weights:
-        state = _under(every, spec.weights)
+        state = _under(path, every, spec.weights)
         if not state:
             raise InputError(f"{path}: {unknown('`model.weights`', spec.weights, _tops(every))}")
     elif spec.ema:
-        state = next(filter(None, (_under(every, name) for name in EMA)), {})
+        state = next(filter(None, (_under(path, every, name) for name in EMA)), {})
         if not state:
             raise InputError(f"{path} holds no EMA weights. Remove `ema: true`.")
     else:
@@ -60,10 +60,18 @@ def _flattened(content: object, prefix: str = "") -> State:
     return {k: v for key, inner in items for k, v in _flattened(inner, f"{prefix}{key}.").items()}
 
 
-def _under(state: State, name: str) -> State:
-    """The weights under this key, wherever in the file it stands."""
-    parts = ((f".{key}".partition(f".{name}."), value) for key, value in state.items())
-    return {rest: value for (_, found, rest), value in parts if found}
+def _under(path: Path, state: State, name: str) -> State:
+    """The weights under the outermost key of this name."""
+    found: dict[str, State] = defaultdict(dict)
+    for key, value in state.items():
+        outer, matches, rest = f".{key}".partition(f".{name}.")
+        if matches:
+            found[outer][rest] = value
+    depth = min((outer.count(".") for outer in found), default=0)
+    outermost = [outer for outer in found if outer.count(".") == depth]
+    if len(outermost) > 1:
+        raise _several_models(path, (f"{outer[1:]}.{name}" for outer in outermost))
+    return found[outermost[0]] if outermost else {}
 
 
 def _tops(state: State) -> list[str]:

@@ -99,10 +99,7 @@ class Trainer:
         size = max(self.recipe.batch_size, 2**18 // samples.pixels[0].size)
         with self._autocast():
             logits = torch.cat(
-                [
-                    self.model(b.inputs)
-                    for b in batches(samples, next(self.model.parameters()), size)
-                ]
+                [self.model(b.main) for b in batches(samples, next(self.model.parameters()), size)]
             )
         logits, labels = logits.float().cpu(), class_numbers(samples)
         accuracy = (logits.argmax(1) == labels).float().mean()

@@ -36,6 +36,7 @@ from layerscope.models.batches import Batch
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.network import Layer
 from layerscope.models.padding import DECODER
+from layerscope.models.pooling import real_tokens
 from layerscope.models.watching_attention import Attention, require_attention, watching_attention
 
 
@@ -84,12 +85,12 @@ def measure(measured: MeasuredModel, samples: int, examples: int) -> Iterator[Ro
 
     def reduce(block: Layer, attention: Attention) -> None:
         nonlocal flow
-        real = block.real(attention.weights[:, 0], batch)
-        size = len(attention.visible) if real is None else int(real.sum(1).min())
-        weights, visible = attention.weights[..., :size, :size], attention.visible[:size, :size]
-        if size < len(attention.visible):  # some models attend to padding, or to tokens they add
+        weights, visible = attention
+        if not (real := real_tokens(block, weights[:, 0], batch)[0]).all():
+            # Some models attend to their padding, or to tokens that they append.
+            weights, visible = (x[..., real, :][..., real] for x in attention)
             weights = weights / weights.sum(3, keepdim=True)
-        if size < 2:
+        if (size := len(visible)) < 2:
             return
         causal = network.causal or block.half == DECODER
         count = size - (block.added if causal else block.prefix)

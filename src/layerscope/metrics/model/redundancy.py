@@ -10,6 +10,7 @@ input's shape. The metric follows section 7.5 of TGO-II.
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from pydantic import PositiveInt
@@ -18,8 +19,8 @@ from layerscope.metrics import cka
 from layerscope.metrics.interface.declaration import AtLastCheckpoint, Figure, Metric, by_layer
 from layerscope.metrics.interface.sample_means import SampleMeans
 from layerscope.metrics.interface.view import Row, attempt, row
-from layerscope.models.calling import first_tensor
 from layerscope.models.measured_model import LONGEST_TEXT, MeasuredModel
+from layerscope.models.network import Layer
 from layerscope.models.objective import objective
 from layerscope.models.pooling import pool
 from layerscope.models.skipping import can_skip, recording, skipping
@@ -56,18 +57,30 @@ METRIC = Metric(
 def measure(measured: MeasuredModel, samples: int) -> Iterator[Row]:
     blocks, chosen = measured.network.blocks, measured.samples[:samples].cut(LONGEST_TEXT)
     goal, means, pooled = objective(measured), SampleMeans(), defaultdict(list)
+    network = measured.network
+    earlier = {block: before for before, block in pairwise(network.layers)}
+
+    def mean_token(layer: Layer, tokens: torch.Tensor) -> None:
+        mean_tokens[layer] = pool("mean", layer, tokens, batch).cpu()
+
     for batch in goal.batches(chosen):
-        with recording(blocks) as passed:
+        mean_tokens: dict[Layer, torch.Tensor] = {}
+        with recording(blocks) as passed, network.watching(batch, mean_token):
             loss, accuracy = goal.score(batch, chosen)
         means.add("", "loss", loss)
         means.add("", "accuracy", accuracy)
         for depth, block in enumerate(blocks):
-            if not can_skip(passed, [block]):
+            if not can_skip(passed, block):
                 continue
-            ends = passed[block].given, first_tensor(passed[block].output)
-            tokens = (block.layout.as_tokens(x, batch.size) for x in ends)
-            pooled[block.name].append([pool("mean", block, x, batch).cpu() for x in tokens])
-            with skipping(passed, blocks[:depth], [block]):
+            given = block.layout.as_tokens(passed[block.parts[0]].given, batch.size)
+            # A branch may be given the stream after a norm, so the layer before stands for it.
+            entering = (
+                mean_tokens[earlier[block]]
+                if block.is_branch
+                else pool("mean", block, given, batch).cpu()
+            )
+            pooled[block.name].append([entering, mean_tokens[block]])
+            with skipping(passed, blocks[:depth], block):
                 without = goal.score(batch, chosen)
             means.add(block.name, "loss_change", without[0] - loss, 0.0)
             means.add(block.name, "accuracy_change", without[1] - accuracy, 0.0)

@@ -130,8 +130,8 @@ def layer_tokens(network: Network, batch: Batch) -> dict[Layer, torch.Tensor]:
     found: dict[Layer, torch.Tensor] = {}
 
     def keep(layer: Layer, tokens: torch.Tensor) -> None:
-        count = int(real_tokens(layer, tokens, batch).sum(1).min())
-        found[layer] = tokens[:, :count].to(batch.main.device, torch.float32, copy=True)
+        real = real_tokens(layer, tokens, batch)[0]
+        found[layer] = tokens[:, real].to(batch.main.device, torch.float32)
 
     network.visit(batch, keep)
     return found
