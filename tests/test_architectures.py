@@ -2,6 +2,7 @@
 
 import pytest
 from architectures import CannotShrink, faults_of_timm, faults_of_transformers, timm_families
+from huggingface_hub import constants
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from layerscope.errors import InputError
@@ -14,7 +15,8 @@ LIBRARIES = {
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_each_architecture_is_right_or_refused(library):
+def test_each_architecture_is_right_or_refused(library, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # some configs would fetch a backbone
     faults_of, names, fewest = LIBRARIES[library]
     right, refused, wrong = [], {}, {}
     for name in names:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from own_models import GPT, padded, seeded, texts
 from simulated_gpu import simulated
 from support import LEARNER, TINY, image_folder, run_stages, small_llama, stored, tiny_vit, values
 
@@ -125,3 +126,11 @@ def test_language_model_scores_agree_with_the_cpu(here):
     )
     for name in run["metrics"]:
         np.testing.assert_allclose(gpu[name]["value"], cpu[name]["value"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "none", -2, lambda tokens: tokens.amax(1)])
+def test_the_experiments_run_on_the_models_device(pooling):
+    model, batches = seeded(GPT), [padded(texts(9, 4, 14, 4), left=True)]
+    expected = ls.capture(model, batches, pooling)["block_03"]
+    found = ls.capture(copy.deepcopy(model).cuda(), batches, pooling)["block_03"]
+    np.testing.assert_allclose(found, expected, atol=1e-4)

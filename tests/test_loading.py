@@ -193,3 +193,15 @@ def test_behaviour_with_linear_attention(kind, layers):
     data = {"task": "modular", "range": [1, 30], "residues": [1, 2], "held_out": 2}
     table = ls.measure(model, "behaviour", data=data, tokenizer=tokenizer, shots=[1])
     assert len(table) == 3 and table["value"].between(0, 1).all()
+
+
+@pytest.mark.hub
+def test_a_series_whose_models_are_read_differently_is_refused(here):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILBERT)
+    for name in ("encoder", "decoder"):
+        config = transformers.BertConfig(**SMALL, is_decoder=name == "decoder")
+        transformers.BertModel(config).save_pretrained(name)
+        tokenizer.save_pretrained(name)
+    config = {"model": {"hf": ["encoder", "decoder"]}, "data": {"texts": text_table("texts.csv")}}
+    with pytest.raises(InputError, match=r"decoder is not read like .* `causal` differs"):
+        run_stages(config | {"pooling": "mean"})

@@ -64,7 +64,7 @@ class Trace:
         self.calls[module, is_input] += 1
         self.shapes[tap] = value.shape
         if value.is_floating_point() and (module in self._watched or value.shape not in self._seen):
-            self.values[tap] = value.clone()
+            self.values[tap] = value.to("cpu", copy=True)  # a large model may fill its GPU
             self._seen.add(value.shape)
 
     def outputs(self, module: nn.Module) -> list[Tap]:

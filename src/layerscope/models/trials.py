@@ -170,7 +170,8 @@ def _changed(values: torch.Tensor, keep_runs: bool) -> torch.Tensor:
     """Other values that the model accepts. With `keep_runs`, repeated token ids stay, because
     beside an image they mark where its patches go."""
     if values.is_floating_point():
-        noise = torch.rand(values.shape, generator=torch.Generator().manual_seed(0)) + 0.5
+        noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
+        noise = noise.sign() * (0.5 + noise.abs() / 2)  # of either sign, as a model may clip it
         return values + noise.to(values) * (values.abs().max() / 2 + 1e-3)
     other = torch.where(values > 0, values - 1, 1).to(values.dtype)
     if keep_runs and holds_tokens(values):

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from layerscope.data.sample_files import load_samples, sample_files
+from layerscope.errors import InputError
 from layerscope.models.commits import read_commits
 from layerscope.models.devices import claim
 from layerscope.models.loading import load_model
@@ -49,8 +51,10 @@ def extract(
     wanted = {path: key_of((settings, checkpoint_key(each))) for path, each in files.items()}
     stale = [path for path in files if not is_current(path, wanted[path])]
     print(f"Extracting {len(stale)} of {len(files)} checkpoint(s) into {manifest.parent}.")
-    size = read_json(sample_file.parents[1] / "run.json")["file_bytes"]
-    require_space(manifest, size * sum(not path.exists() for path in stale), "Extraction")
+    prepared = read_json(sample_file.parents[1] / "run.json")
+    require_space(
+        manifest, prepared["file_bytes"] * sum(not path.exists() for path in stale), "Extraction"
+    )
     with tqdm(
         total=len(stale) * len(samples), desc="extracting", unit="sample", delay=3, mininterval=1
     ) as bar:
@@ -67,6 +71,7 @@ def extract(
             reading = Reading.of(module, samples, layers, batch_size)
             poolings = choose_poolings(reading.network, bool(samples.marks), pooling)
             where = checkpoint.path or checkpoint.revision or checkpoint.repository or model.name
+            _require_read_alike(prepared["found"], reading.network.describe(), where)
             activations = reading.activations(
                 samples, poolings, token_moments, where, bar.update, token_samples
             )
@@ -91,6 +96,17 @@ def extract(
             del module, reading  # before the next is loaded beside it
     write_json(manifest, {"files": [path.name for path in files], "notes": _same_weights(files)})
     return Kept(list(files))
+
+
+def _require_read_alike(first: dict[str, Any], found: dict[str, Any], where: str) -> None:
+    """A pooling must take the same tokens at every checkpoint, or a trend would mean nothing."""
+    differing = [name for name in ("causal", "class_token") if found[name] != first[name]]
+    differing += [x for x, own in found["layers"].items() if first["layers"].get(x, own) != own]
+    if differing:
+        raise InputError(
+            f"{where} is not read like the run's first checkpoint: `{differing[0]}` differs from "
+            "what run.json says under `found`. Give it a run of its own."
+        )
 
 
 def _same_weights(files: dict[Path, Checkpoint]) -> list[str]:
