@@ -49,9 +49,9 @@ def test_a_lone_layer_shows_its_interval(here):
     assert np.ptp(band.get_paths()[0].vertices, axis=0).all()
 
 
-def test_chance_is_over_all_layers_though_their_samples_differ_in_count(here):
+def test_each_layer_has_its_chance_though_their_samples_differ_in_count(here):
     layers = noise(400, ["block_01", "block_02"])
     layers["block_02"][:, 2:] = layers["block_02"][:50] = 0
     ax = run(layers, metrics=["dimension_scale"])[1].plot("dimension_scale").axes[0]
-    [chance] = (line.get_ydata() for line in ax.lines if line.get_gid() == "chance")
-    assert ((chance > 3.5) & (chance < 6.5)).all()  # between the layers' 2 and 8
+    wide, narrow = (line.get_ydata() for line in ax.lines if line.get_gid() == "chance")
+    assert (wide > 5.5).all() and (narrow < 3).all()  # the layers have 8 and 2 dimensions

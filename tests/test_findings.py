@@ -3,12 +3,16 @@
 from itertools import product
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
+from support import SMALL, TINY, draw_all, run_stages, tiny_vit
 from test_intervals import streamed
 
 from layerscope.metrics import cka, spectrum, svcca, token_covariance, twonn
 from layerscope.metrics.interface.view import View
 from layerscope.reporting.findings.table import CLAIMS, findings
+from layerscope.reporting.findings.verdicts import Evidence, judge_claim
 from layerscope.storage.tables import tidy
 
 EPOCHS, BLOCKS = (0, 1, 2, 4, 6, 8, 10), range(1, 9)
@@ -67,7 +71,7 @@ def separable(value):
 
 
 def rank(value):
-    return {"spectrum": table({"effective_rank": value, "entropy": lambda e, b: b / 4})}
+    return {"spectrum": table({"effective_rank": value, "entropy": lambda e, b: b * b / 4})}
 
 
 # For each claim: tables in which it holds if `yes`, and fails otherwise.
@@ -103,11 +107,11 @@ PLANTED = {
         "coupling", lambda e, b: 0.5 + (-0.02 if yes else 0.02) * e
     ),
     "dimension_tracks_rank": lambda yes: (
-        dimension(lambda e, b: e) | rank(lambda e, b: 30 + (e if yes else -e))
+        dimension(lambda e, b: JUMPS[e]) | rank(lambda e, b: 30 + JUMPS[e] * (1 if yes else -1))
     ),
     "like_spectra_like_layers": lambda yes: (
         rank(lambda e, b: 5)
-        | similarity("cka", lambda e, a, b: 0.5 + abs(a - b) * (-0.05 if yes else 0.05))
+        | similarity("cka", lambda e, a, b: 0.5 + min(a, b) * (-0.05 if yes else 0.05))
     ),
     "semantic_expansion": lambda yes: (
         dimension(lambda e, b: 5 + e)
@@ -124,7 +128,10 @@ PLANTED = {
     ),
     "similar_is_removable": lambda yes: {
         "redundancy": table(
-            {"input_similarity": lambda e, b: b / 10, "loss_change": lambda e, b: -b if yes else b}
+            {
+                "input_similarity": lambda e, b: b * b / 70,
+                "loss_change": lambda e, b: b * (-b if yes else b),
+            }
         )
     },
     "geometry_follows_curvature": lambda yes: (
@@ -164,7 +171,7 @@ PLANTED = {
 
 
 def verdicts(tables):
-    return findings(tables).set_index("claim")
+    return findings(tables, untrained=0).set_index("claim")
 
 
 def test_every_claim_is_planted():
@@ -183,7 +190,7 @@ def test_the_dip_is_located_and_one_seed_says_so():
     found = verdicts(PLANTED["cka_dips"](True))
     assert "block_03 and block_04" in found.loc["cka_dips", "detail"]
     assert set(found["scope"]) == {"this run only (one seed)"}
-    assert found.loc["dip_holds_everywhere", "verdict"] == "inconclusive"
+    assert "dip_holds_everywhere" not in found.index
 
 
 def test_seeds_that_disagree_are_inconclusive():
@@ -267,8 +274,7 @@ def test_a_bias_that_independent_tokens_share_is_not_coupling(shared, verdict):
 def test_a_gap_in_the_layers_is_no_dip():
     rows = similarity("cka", lambda e, a, b: 1 - 0.1 * abs(a - b))["cka"]
     kept = ~rows[["layer_a", "layer_b"]].isin(["block_05", "block_06"]).any(axis=1)
-    found = findings({"cka": rows[kept]}).set_index("claim").loc[["cka_dips", "dip_at_blocks_4_5"]]
-    assert set(found["verdict"]) == {"inconclusive"} and "skips blocks" in found["detail"].iloc[0]
+    assert not {"cka_dips", "dip_at_blocks_4_5"} & {*verdicts({"cka": rows[kept]}).index}
 
 
 def test_an_undefined_block_in_the_middle_is_no_dip():
@@ -310,3 +316,89 @@ def test_the_halves_of_training_are_halves_on_any_schedule(curve, verdict):
 )
 def test_separability_that_cannot_be_judged(rows):
     assert verdicts({"separability": rows}).loc["separable_in_2d", "verdict"] == "inconclusive"
+
+
+def test_only_a_checkpoint_known_to_be_untrained_is_left_out():
+    rows = table({"twonn": lambda e, b: {0: 5, 1: 20}.get(e, 19)}).query("checkpoint < 3")
+    found = [findings({"twonn": rows}, untrained).set_index("claim") for untrained in (None, 0)]
+    assert [each.loc["dimension_rises", "verdict"] for each in found] == [
+        "supported",
+        "not supported",
+    ]
+
+
+def walk(rng, places):
+    return dict(zip(places, 30 + np.cumsum(rng.normal(size=len(places))), strict=True))
+
+
+def unrelated_walks(rng):
+    """Each statistic wanders on its own, through training or over depth."""
+    times, depths = [walk(rng, EPOCHS) for _ in range(3)], [walk(rng, BLOCKS) for _ in range(4)]
+    spectra = {"effective_rank": lambda e, b: times[1][e], "entropy": lambda e, b: depths[0][b]}
+    costs = {
+        "input_similarity": lambda e, b: depths[2][b],
+        "loss_change": lambda e, b: depths[3][b],
+    }
+    curvature = table({"hessian_eigenvalue": lambda e, b: times[2][e]}, rank=1)
+    return {
+        **dimension(lambda e, b: times[0][e]),
+        **similarity("cka", lambda e, a, b: np.exp(-abs(a - b) * depths[1][min(a, b)] / 100)),
+        "spectrum": table(spectra),
+        "redundancy": table(costs),
+        "optimization": curvature.query("layer == 'block_01'"),
+    }
+
+
+def test_unrelated_random_walks_are_rarely_said_to_correlate():
+    claims = [claim for claim in CLAIMS if claim.within == (-1, 1)]
+    found = [
+        [judge_claim(claim, [Evidence(tables, 0, "cls", 0)])["verdict"] for claim in claims]
+        for tables in map(unrelated_walks, map(np.random.default_rng, range(200)))
+    ]
+    assert len(claims) == 4 and (np.array(found) == "supported").mean(axis=0).max() <= 0.05
+
+
+def test_a_correlations_interval_stays_in_range():
+    def costs(seed, sign):
+        steps = {"input_similarity": lambda e, b: b * b, "loss_change": lambda e, b: sign * b * b}
+        return table(steps, [seed])
+
+    found = verdicts({"redundancy": pd.concat([costs(0, -1), costs(1, -1), costs(2, 1)])})
+    assert list(found.loc["similar_is_removable", ["low", "high"]]) == [-1, 1]
+
+
+def test_a_probe_must_survive_the_shuffling_of_examples():
+    for score, verdict in ((0.18, "not supported"), (0.5, "supported")):
+        controls = table({"probe": lambda e, b, s=score: s}, control="shuffled_order")
+        found = verdicts(PLANTED["labels_readable"](True) | {"controls": controls})
+        assert found.loc["labels_readable", "verdict"] == verdict
+
+
+def test_claims_about_more_blocks_than_there_are_are_left_out():
+    rows = similarity("cka", dip(2))["cka"].query("layer_a < 'block_04' and layer_b < 'block_04'")
+    assert list(verdicts({"cka": rows}).index) == ["cka_falls"]
+
+
+def test_a_verdict_names_its_pooling_and_one_that_disagrees():
+    sides = (("cls", lambda e, a, b: 0.9), ("mean", dip(3)))
+    rows = pd.concat([table({"cka": value}, pairs=True, poolings=[name]) for name, value in sides])
+    found = verdicts({"cka": rows} | PLANTED["tokens_stay_coupled"](True))
+    assert list(found.loc[["cka_dips", "tokens_stay_coupled"], "pooling"]) == ["cls", "tokens"]
+    assert found.loc["cka_dips", "detail"].endswith("under `mean` pooling it is supported")
+    assert "pooling" not in found.loc["tokens_stay_coupled", "detail"]
+
+
+@pytest.mark.parametrize(
+    "layers, blocks", [(["*.mlp"], range(1, 7)), ([2, "blocks.4.attn", "pos_embed"], [2, 5])]
+)
+def test_metrics_that_run_the_model_follow_layers(photos, layers, blocks):
+    torch.save(tiny_vit(depth=6).state_dict(), "model.pt")
+    model = {"timm": TINY["timm"], "args": SMALL | {"depth": 6}, "checkpoints": "model.pt"}
+    metrics = ["cka", "attention", "redundancy", "token_dynamics"]
+    run = {"model": model, "data": {"images": "photos"}, "samples": 30, "layers": layers}
+    results = draw_all(run_stages(run | {"metrics": metrics}))
+    for name, statistic in (("attention", "entropy"), ("redundancy", "loss_change")):
+        measured = results[name][results[name]["statistic"] == statistic]["layer"]
+        assert list(measured) == [f"block_{b:02d}" for b in blocks]
+    assert set(results["token_dynamics"]["layer"]) == set(results["cka"]["layer_a"])
+    assert "attention_changes_at_dip" not in set(results["findings"]["claim"])

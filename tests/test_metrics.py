@@ -252,3 +252,24 @@ def test_spectrum():
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-6)
     assert ls.participation_ratio(x) == pytest.approx(expected["participation_ratio"], rel=1e-6)
+
+
+@pytest.mark.parametrize("metric", ["twonn", "mle", "gride"])
+@pytest.mark.parametrize("copies", [1, 3])
+def test_near_duplicates_count_once(metric, copies):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(900, 10))
+    twins = np.tile(x[:100], (copies, 1))
+    found = ls.measure(np.vstack([x, twins + 1e-6 * rng.normal(size=twins.shape)]), metric).iloc[0]
+    assert found["value"] == pytest.approx(ls.measure(x, metric)["value"][0], rel=1e-4)
+    assert found["note"] == f"{100 * copies} nearly repeated rows dropped"
+
+
+def test_participation_ratio_has_one_meaning():
+    x = np.random.default_rng(0).normal(size=(200, 30))
+    x[0] *= 1000
+    with pytest.warns(RuntimeWarning, match="1 outlier"):
+        assert ls.participation_ratio(x) == pytest.approx(
+            ls.measure(x, "participation_ratio")["value"][0]
+        )
+    assert ls.participation_ratio(x, outliers=True) < 1.1

@@ -103,3 +103,14 @@ def test_a_run_that_finds_no_axes_is_not_dropped_in_silence():
     table = ls.measure(layers(2, 3), "cka")
     with pytest.warns(UserWarning, match="2 panels"):
         ls.plot(pd.concat([table.assign(run=1), table.assign(run=2)]), plt.gca(), hue="run")
+
+
+def test_each_layers_curve_has_its_own_chance_level():
+    rng = np.random.default_rng(0)
+    series = {step: {f"width {d}": rng.normal(size=(100, d)) for d in (3, 12)} for step in (0, 1)}
+    table = ls.measure(series, "twonn")
+    figure = ls.plot(table, figure="twonn_by_epoch").figure
+    lines = [line.get_ydata() for line in figure.axes[0].lines if line.get_gid() == "chance"]
+    np.testing.assert_allclose(
+        lines, table.pivot(index="layer", columns="checkpoint", values="chance")[::-1]
+    )

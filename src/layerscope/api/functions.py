@@ -25,8 +25,10 @@ from layerscope.numerics import coupling, halfplanes
 from layerscope.numerics.arrays import (
     as_matrix,
     as_real,
+    beside,
     centred,
     host,
+    is_outlier,
     standardized,
     uncentred,
 )
@@ -235,11 +237,11 @@ def twonn(x: Any, standardize: bool = False) -> float:
     return _value(attempt(lambda: _twonn.estimate(standardized(x) if standardize else x)))
 
 
-def participation_ratio(x: Any, center: bool = True) -> float:
+def participation_ratio(x: Any, center: bool = True, outliers: bool = False) -> float:
     """Compute the participation ratio: how many directions the samples effectively use.
 
-    It is ``(sum s^2)^2 / sum s^4`` over the singular values s. Every row counts, whereas the
-    statistic of this name in `measure` leaves out outliers.
+    It is ``(sum s^2)^2 / sum s^4`` over the singular values s. As in the table of this name,
+    outliers are left out, with a warning: rows more than ten times as long as the median one.
 
     Parameters
     ----------
@@ -247,6 +249,8 @@ def participation_ratio(x: Any, center: bool = True) -> float:
         N x D samples.
     center : bool
         Subtract the mean sample first.
+    outliers : bool
+        Keep the outliers. One of them can pull the ratio down to 1.
 
     Returns
     -------
@@ -261,6 +265,9 @@ def participation_ratio(x: Any, center: bool = True) -> float:
     4
     """
     x = as_matrix(x, "x")
+    if not outliers and (left_out := is_outlier(x)).any():
+        warnings.warn(f"{left_out.sum()} outlier(s) left out", RuntimeWarning, stacklevel=3)
+        x = x[beside(x, ~left_out)]
     shift = centred if center else uncentred
     return _value(attempt(lambda: Estimate(ratio(small_side(shift(x))))))
 

@@ -82,7 +82,7 @@ def measure(
 
         - `batches`: its inputs, as for `capture`.
         - `samples`, `pooling`, `layers` and `token_samples`: as for `Recorder`. The metrics of
-          kind ``model`` take only `samples`.
+          kind ``model`` take only `samples` and `layers`.
         - `data` and `tokenizer`: a task or concepts in place of `batches`, such as
           ``data={"task": "modular"}``.
         - `classes`: the label that each output of the model's head stands for. Without it,

@@ -66,10 +66,8 @@ def rows(
             options = drawn, pooling, layers, moments, "the model", token_samples
             series = [(keys, activations(models[n], *options)[0]) for n, keys in chosen.items()]
             return list(measurement.of_series(series))
-        if pooling is not None or layers is not None:
-            raise InputError(
-                f"`{metric.name}` measures every block, and takes no `pooling` or `layers`."
-            )
+        if pooling is not None:
+            raise InputError(f"`{metric.name}` measures all tokens, and takes no `pooling`.")
         count = measurement.settings.get("samples", 0)
         spare = SPARE_SAMPLES if "loss" in metric.checks else 0
         every = prompts or draw(batches, count + spare, first).samples
@@ -86,6 +84,7 @@ def rows(
                 number,
                 previous=previous,
                 spare=lambda: every[count:],
+                layers=as_names(layers),
             )
             if number in chosen:
                 with torch.enable_grad():

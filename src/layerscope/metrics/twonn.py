@@ -7,8 +7,9 @@ For each sample, mu is the ratio of the distances to its second and its first ne
 
     -log(1 - i / N) = d log(mu_i),
 
-as scikit-dimension does. Repeated rows count once. The code of the TGO-II paper z-scores the
-features first, which can double the estimate; `standardize` does the same.
+as scikit-dimension does. Repeated rows count once, and so do rows that differ only by noise: by
+under a thousandth of the usual distance between neighbours. The code of the TGO-II paper z-scores
+the features first, which can double the estimate; `standardize` does the same.
 
 The chance level is the estimate after each feature is shuffled across samples, which keeps the
 values and removes the structure. The interval accounts for the correlation between neighbouring

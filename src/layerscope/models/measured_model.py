@@ -12,7 +12,7 @@ from layerscope.data.tokenising import Reader
 from layerscope.models.batches import Batch
 from layerscope.models.devices import input_like
 from layerscope.models.loading import Loaded, load_model, text_reader
-from layerscope.models.network import Network
+from layerscope.models.network import Layer, Network
 from layerscope.models.reading import Reading
 from layerscope.settings.sections import Model
 from layerscope.storage.series import Checkpoint
@@ -33,6 +33,8 @@ class MeasuredModel:
     """The checkpoint that was measured before it."""
     spare: Callable[[], Samples] = lambda: Samples([], None)
     """Other labelled samples, on which a head can be fitted."""
+    layers: list[str] | None = None
+    """The layers that the user named."""
 
     @classmethod
     def of_checkpoint(
@@ -43,6 +45,7 @@ class MeasuredModel:
         devices: list[torch.device],
         batch_size: int | None = None,
         before: Checkpoint | None = None,
+        layers: list[str] | None = None,
         **more: Any,
     ) -> "MeasuredModel":
         """The model at this checkpoint. Its weights are loaded only when a metric asks for them."""
@@ -52,7 +55,10 @@ class MeasuredModel:
             lambda module: text_reader(spec, module),
             checkpoint.number,
             batch_size,
-            cls.of_checkpoint(spec, before, samples, devices, batch_size) if before else None,
+            cls.of_checkpoint(spec, before, samples, devices, batch_size, None, layers)
+            if before
+            else None,
+            layers=layers,
             **more,
         )
 
@@ -67,6 +73,24 @@ class MeasuredModel:
     @property
     def network(self) -> Network:
         return self.reading.network
+
+    @cached_property
+    def chosen(self) -> Network:
+        """The network with the layers that the user named."""
+        if not self.layers:
+            return self.network
+        return Reading.of(self.loaded.module, self.samples, self.layers).network
+
+    @cached_property
+    def blocks(self) -> list[Layer]:
+        """The blocks that are among the user's layers, or that hold one of them."""
+        names, standard = ({x.name for x in each.layers} for each in (self.chosen, self.network))
+        inner = {x.tap.module for x in self.chosen.layers if x.name not in standard}
+        return [
+            block
+            for block in self.network.blocks
+            if block.name in names or any(inner & {*x.module.modules()} for x in block.parts)
+        ]
 
     @property
     def device(self) -> torch.device:

@@ -6,10 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from layerscope.errors import Undefined
-from layerscope.numerics.arrays import Array, magnitude, require_samples, shuffled_features
+from layerscope.numerics.arrays import Array, beside, magnitude, require_samples, shuffled_features
 from layerscope.numerics.intervals import Z95, Estimate
 from layerscope.numerics.neighbours import distinct_rows, nearest
 
+NOISE = 1e-3
 Fit = Callable[[np.ndarray, np.ndarray], tuple[float, float]]
 """From neighbour distances and indices (N x k) to a dimension and its relative standard error."""
 
@@ -22,8 +23,13 @@ def dimension(x: Array, neighbours: int, fit: Fit, with_chance: bool = False) ->
     require_samples(
         len(points), neighbours + 1, "this estimate of dimension, counting repeats once,"
     )
+    distances, index = nearest(points, neighbours)
+    distinct = len(points)
+    while (copies := _near_copies(distances, index)).any() and (~copies).sum() > neighbours:
+        points = points[beside(points, ~copies)]
+        distances, index = nearest(points, neighbours)
     with np.errstate(divide="ignore", invalid="ignore"):
-        value, error = fit(*nearest(points, neighbours))
+        value, error = fit(distances, index)
     if not 0 < value < 1e12:
         raise Undefined("neighbours are equally far away, as on a grid")
     chance = math.nan
@@ -32,10 +38,26 @@ def dimension(x: Array, neighbours: int, fit: Fit, with_chance: bool = False) ->
             chance = dimension(shuffled_features(points), neighbours, fit).value
         except Undefined:
             chance = math.nan
-    repeats = len(x) - len(points)
-    note = f"{repeats} repeated rows dropped" if repeats else ""
+    dropped = {"repeated": len(x) - distinct, "nearly repeated": distinct - len(points)}
+    note = "; ".join(f"{count} {kind} rows dropped" for kind, count in dropped.items() if count)
     spread = math.exp(min(Z95 * error, 50))
     return Estimate(value, value / spread, value * spread, chance, note)
+
+
+def _near_copies(distances: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """The rows that repeat an earlier one but for noise, which would pass for a tiny dimension.
+
+    A gap counts as noise if it is a thousandth of the usual one, and so small that no two of the
+    samples should be that close. In d dimensions, a gap t times the usual one has a chance of t^d.
+    """
+    gaps = distances[:, 0]
+    usual = np.quantile(gaps, 0.9)
+    if not (small := gaps < NOISE * usual).any():
+        return small
+    with np.errstate(divide="ignore", invalid="ignore"):
+        rough = math.log(2) / np.median(np.log(distances[~small, 1] / gaps[~small]))
+        unlikely = len(gaps) * (gaps / usual) ** rough < NOISE**2
+    return small & unlikely & (index[:, 0] < np.arange(len(gaps)))
 
 
 def linked_error(influence: np.ndarray, index: np.ndarray) -> float:

@@ -119,7 +119,8 @@ def measure(measured: MeasuredModel, samples: int, examples: int) -> Iterator[Ro
                 for i, matrix in zip(batch.index[drawn], flow, strict=True)
                 for each in rollout(measured, batch, int(i), matrix)
             ]
-    yield from means.rows()
+    names = {block.name for block in measured.blocks}  # the rollout needs every block
+    yield from (each for each in means.rows() if each["layer"] in names)
     yield from sorted(rollouts, key=lambda each: each["example"])
 
 

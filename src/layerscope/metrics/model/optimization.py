@@ -194,7 +194,7 @@ def gradients(surface: Surface) -> Iterator[Row]:
         id(p): float(g.square().sum())
         for p, g in zip(surface.parameters, total.split(surface.sizes), strict=True)
     }
-    for block in surface.measured.network.blocks:
+    for block in surface.measured.blocks:
         yield row(
             "gradient_norm",
             sum(squares[id(p)] for part in block.parts for p in part.module.parameters()) ** 0.5,

@@ -55,7 +55,7 @@ METRIC = Metric(
 
 @torch.no_grad()
 def measure(measured: MeasuredModel, samples: int) -> Iterator[Row]:
-    blocks, chosen = measured.network.blocks, measured.samples[:samples].cut(LONGEST_TEXT)
+    blocks, chosen = measured.blocks, measured.samples[:samples].cut(LONGEST_TEXT)
     goal, means, pooled = objective(measured), SampleMeans(), defaultdict(list)
     network = measured.network
     earlier = {block: before for before, block in pairwise(network.layers)}
@@ -65,11 +65,11 @@ def measure(measured: MeasuredModel, samples: int) -> Iterator[Row]:
 
     for batch in goal.batches(chosen):
         mean_tokens: dict[Layer, torch.Tensor] = {}
-        with recording(blocks) as passed, network.watching(batch, mean_token):
+        with recording(network.blocks) as passed, network.watching(batch, mean_token):
             loss, accuracy = goal.score(batch, chosen)
         means.add("", "loss", loss)
         means.add("", "accuracy", accuracy)
-        for depth, block in enumerate(blocks):
+        for block in blocks:
             if not can_skip(passed, block):
                 continue
             given = block.layout.as_tokens(passed[block.parts[0]].given, batch.size)
@@ -80,7 +80,7 @@ def measure(measured: MeasuredModel, samples: int) -> Iterator[Row]:
                 else pool("mean", block, given, batch).cpu()
             )
             pooled[block.name].append([entering, mean_tokens[block]])
-            with skipping(passed, blocks[:depth], block):
+            with skipping(passed, network.blocks[: network.blocks.index(block)], block):
                 without = goal.score(batch, chosen)
             means.add(block.name, "loss_change", without[0] - loss, 0.0)
             means.add(block.name, "accuracy_change", without[1] - accuracy, 0.0)

@@ -84,9 +84,9 @@ def measure(measured: MeasuredModel, samples: int) -> Iterator[Row]:
     traced: dict[str, torch.Tensor] = {}
     strangers: dict[str, torch.Tensor] = {}
     for batch in measured.unpadded(samples):
-        earlier = layer_tokens(previous.network, batch) if previous else {}
+        earlier = layer_tokens(previous.chosen, batch) if previous else {}
         below = None
-        for layer, tokens in layer_tokens(measured.network, batch).items():
+        for layer, tokens in layer_tokens(measured.chosen, batch).items():
             name, x = layer.name, tokens[:, layer.prefix :]
             lengths = tokens.norm(dim=2)
             means.add(

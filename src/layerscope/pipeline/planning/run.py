@@ -339,7 +339,7 @@ class RunPlan:
                 for now, before in zip(wanted, earlier, strict=False)
             ]
             used += filter(None, earlier)
-        arguments |= self._settings("model", "batch_size")
+        arguments |= self._settings("model", "batch_size", "layers")
         arguments |= {"model_files": self.model_files, "spare": bool(self._spare(metric))}
         return job(
             "measure_model",
@@ -353,7 +353,15 @@ class RunPlan:
         )
 
     def findings_job(self) -> Job:
-        return job("findings", self.findings, inputs=self.tables, advisory={"tables": self.tables})
+        from_scratch = self.run.train and self.run.model and not self.run.model.pretrained
+        arguments = {"untrained": 0 if from_scratch else None}
+        return job(
+            "findings",
+            self.findings,
+            arguments=arguments,
+            inputs=self.tables,
+            advisory={"tables": self.tables},
+        )
 
     @cached_property
     def jobs(self) -> list[Job]:

@@ -6,5 +6,6 @@ from layerscope.reporting.findings import table
 from layerscope.storage.tables import read_table, write_table
 
 
-def findings(output: Path, tables: list[Path]) -> None:
-    write_table(output, table.findings({path.stem: read_table(path) for path in tables}))
+def findings(output: Path, tables: list[Path], untrained: int | None) -> None:
+    read = {path.stem: read_table(path) for path in tables}
+    write_table(output, table.findings(read, untrained))

@@ -27,6 +27,7 @@ def measure_model(
     model: Model,
     model_files: list[Path],
     batch_size: int | None,
+    layers: list[str] | None,
     steps: list[tuple[int, Checkpoint, Checkpoint | None]],
     spare: bool,
     cache: Path,
@@ -37,14 +38,14 @@ def measure_model(
     model, samples = commits.model(model), load_samples(folder / "probe.json")
     read = [folder / "probe.json", *[folder / "spare.json"] * spare]
     data = key_of(None, [file for path in read for file in sample_files(path, load_samples(path))])
-    shared = model_key(model, model_files), model.classes, data, settings, code
+    shared = model_key(model, model_files), model.classes, layers, data, settings, code
     devices = lru_cache(lambda: claim(model.device, model.gpus))
     rows = []
 
     def compute(seed: int, checkpoint: Checkpoint, before: Checkpoint | None) -> list[Row]:
         others = partial(load_samples, folder / "spare.json")
         measured = MeasuredModel.of_checkpoint(
-            model, checkpoint, samples, devices(), batch_size, before, spare=others
+            model, checkpoint, samples, devices(), batch_size, before, layers, spare=others
         )
         keys = {"seed": seed, "checkpoint": checkpoint.number, "unit": checkpoint.unit}
         return Measurement.built_in(metric, settings).of_model(keys, measured)

@@ -104,7 +104,6 @@ def curve(
     rows: pd.DataFrame,
     colour: Any,
     label: str | None = None,
-    chance: bool = True,
     alpha: float = 0.2,
     **style: Any,
 ) -> None:
@@ -119,7 +118,7 @@ def curve(
         ax.fill_between(
             x, rows["low"], rows["high"], color=colour, alpha=alpha, linewidth=0, gid="band"
         )
-    if chance and rows["chance"].notna().any():
+    if rows["chance"].notna().any():
         ax.plot(x, rows["chance"], color=colour, linestyle=":", linewidth=1, gid=CHANCE)
 
 

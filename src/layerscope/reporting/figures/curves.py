@@ -74,12 +74,6 @@ def by_layer(canvas: Canvas, table: pd.DataFrame, panels: Panels, close_up: bool
     canvas.legend(table)
 
 
-def _mean_chance(rows: pd.DataFrame, x: str) -> pd.Series:
-    """Over all layers at each x, though they need not share their values of x."""
-    levels = rows.astype({x: float}).pivot_table("chance", x, "layer")
-    return levels.interpolate("index", limit_direction="both").mean(axis=1)
-
-
 def _line_per_layer(
     canvas: Canvas,
     groups: list[tuple[str, pd.DataFrame]],
@@ -87,27 +81,15 @@ def _line_per_layer(
     layers: list[str],
     columns: int = 3,
 ) -> list[tuple[Axes, pd.DataFrame]]:
-    """A panel for each (axis label, rows), with chance as the mean over layers."""
+    """A panel for each (axis label, rows). Each layer has its own chance level, in its colour."""
     axes = canvas.panels(len(groups), columns)
     colours = canvas.depth_colours(layers, axes)
     for ax, (label, rows) in zip(axes, groups, strict=True):
         for layer, own in rows.groupby("layer", sort=False):
             line = over_seeds(own, x).sort_index()
-            curve(
-                ax,
-                line.index,
-                line,
-                colours[str(layer)],
-                chance=False,
-                alpha=0.1,
-                marker="",
-                linewidth=1,
-            )
-        chance = _mean_chance(rows, x)
-        if len(chance):
-            ax.plot(chance.index.to_numpy(float), chance, color="0.3", linestyle=":", gid="chance")
+            curve(ax, line.index, line, colours[str(layer)], alpha=0.1, marker="", linewidth=1)
         ax.set(ylabel=label, title=pooling_name(rows["pooling"].iloc[0]))
-        log_if_wide(ax, rows.assign(chance=rows[x].map(chance).astype(float)))
+        log_if_wide(ax, rows)
     canvas.legend(groups[0][1])
     return list(zip(axes, (rows for _, rows in groups), strict=True))
 

@@ -72,8 +72,9 @@ def layer_pairs(
         image = _matrix(
             ax, rows, "layer_a", "layer_b", names, norm=scale, cmap=colour_map(canvas.cmap)
         )
-        different = rows.loc[(rows["layer_a"] != rows["layer_b"]), "chance"].mean()
-        chance = "" if np.isnan(different) else f"mean chance {different:.2f}"
+        different = rows.loc[(rows["layer_a"] != rows["layer_b"]), "chance"].dropna()
+        ends = dict.fromkeys(f"{level:.2f}" for level in (different.min(), different.max()))
+        chance = f"chance {' to '.join(ends)}" if len(different) else ""
         ax.set(
             ylabel=sides[0],
             xlabel=sides[1],

@@ -1,6 +1,9 @@
 """Questions that any run raises, apart from the two sources."""
 
+import numpy as np
+
 from layerscope.reporting.findings.verdicts import Claim, Effect, Evidence
+from layerscope.reporting.summaries import of
 
 SOURCE = "Layerscope"
 
@@ -16,7 +19,15 @@ def readable(e: Evidence) -> Effect:
     rows = e.through_depth("probe", "probe")
     best, chance = rows.iloc[int(rows["value"].argmax())], rows["chance"].mean()
     detail = f"best at {best['layer']}: {best['value']:.2f}, against {chance:.2f} by chance"
-    return Effect(e.mean(rows) - chance, detail)
+    effect = e.mean(rows) - chance
+    if "controls" in e.tables and len(of(e.tables["controls"], "probe")):
+        # In a sorted prompt, a token's position alone gives its label away.
+        controls = e.through_depth("controls", "probe")
+        shuffled = controls[controls["control"] == "shuffled_order"]
+        if len(shuffled):
+            effect = np.minimum(effect, e.mean(shuffled) - shuffled["chance"].mean())
+            detail += f"; {shuffled['value'].mean():.2f} on average once the examples are shuffled"
+    return Effect(effect, detail)
 
 
 def spread(e: Evidence) -> Effect:
@@ -35,6 +46,7 @@ CLAIMS = (
         "movement",
         ("stability",),
         moved,
+        within=(0, 1),
         series=True,
         below=True,
     ),
@@ -42,7 +54,8 @@ CLAIMS = (
         "labels_readable",
         SOURCE,
         "A linear probe can read the labels.",
-        "Probe accuracy, averaged over blocks, is above chance.",
+        "Probe accuracy, averaged over blocks, is above chance. For a task, it also is when the "
+        "examples are shuffled.",
         "probe",
         ("probe",),
         readable,
@@ -55,6 +68,7 @@ CLAIMS = (
         "spectra",
         ("spectrum",),
         spread,
+        within=(0, 1),
         below=True,
     ),
 )

@@ -97,6 +97,7 @@ CLAIMS = (
         "separability_pairwise",
         ("separability",),
         separable,
+        within=(0, 1),
     ),
     Claim(
         "clusters_from_context",
@@ -116,6 +117,7 @@ CLAIMS = (
         "accuracy_by_shots",
         ("behaviour",),
         solves,
+        within=(0, 1),
     ),
     Claim(
         "concepts_in_order",
@@ -125,6 +127,7 @@ CLAIMS = (
         "concept_order",
         ("order",),
         in_order,
+        within=(0, 1),
         below=True,
     ),
 )

@@ -5,13 +5,14 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from layerscope.errors import Undefined
 from layerscope.reporting.findings import transition
 from layerscope.reporting.findings.verdicts import (
     Claim,
     Effect,
     Evidence,
+    beyond_luck,
     correlation,
-    correlation_threshold,
     enough,
 )
 from layerscope.reporting.summaries import block_mean, left_out
@@ -20,7 +21,9 @@ from layerscope.reporting.summaries import block_mean, left_out
 def change(e: Evidence, table: str, statistic: str, sign: int = 1) -> Effect:
     rows, every = e.through_training(table, statistic), e.rows(table, statistic)
     draws = e.draws(rows)
-    shown = pd.concat([block_mean(every[every["checkpoint"] == 0]), rows.iloc[[0, -1]]])
+    shown = pd.concat(
+        [block_mean(every[every["checkpoint"].isin([e.untrained])]), rows.iloc[[0, -1]]]
+    )
     details = [f"{r.value:.3g} at {r.unit} {r.checkpoint}" for r in shown.itertuples()]
     details.append(left_out(e.trained(table, statistic)))
     return Effect(sign * (draws[:, -1] - draws[:, 0]), ", ".join(filter(None, details)))
@@ -57,22 +60,25 @@ def tracks_rank(e: Evidence) -> Effect:
     dimension = e.through_training("twonn", "twonn")
     rank = e.through_training("spectrum", "effective_rank")
     dimension, rank = (
-        enough(a[a["checkpoint"].isin(b["checkpoint"])], 4, "trained checkpoints")
+        enough(a[a["checkpoint"].isin(b["checkpoint"])], 5, "trained checkpoints")
         for a, b in ((dimension, rank), (rank, dimension))
     )
-    return Effect(correlation(e.draws(dimension), e.draws(rank)), threshold=0.5)
+    # A random walk's step grows with the root of its time, and checkpoints may be spaced unevenly.
+    scale = np.sqrt(np.diff(rank["checkpoint"].to_numpy(float)))
+    steps = (np.diff(e.draws(rows), axis=1) / scale for rows in (dimension, rank))
+    return Effect(correlation(*steps), f"over {len(scale)} steps", beyond_luck(len(scale)))
 
 
 def spectra_predict_similarity(e: Evidence) -> Effect:
-    ranks = e.through_depth("spectrum", "entropy", 5)
-    pairs = e.through_depth("cka", "cka")
-    place = {layer: i for i, layer in enumerate(ranks["layer"])}
-    a, b = pairs["layer_a"].map(place), pairs["layer_b"].map(place)
-    entropies, once = e.draws(ranks), a < b
-    gaps = np.abs(entropies[:, a[once].astype(int)] - entropies[:, b[once].astype(int)])
+    """Only adjacent blocks count, since blocks that lie far apart differ in every respect."""
+    pairs = enough(transition.neighbours(e, "cka"), 4, "pairs of adjacent blocks")
+    entropy = e.through_depth("spectrum", "entropy").set_index("layer")
+    if not {*pairs["layer_a"], *pairs["layer_b"]} <= {*entropy.index}:
+        raise Undefined("some blocks have no spectrum")
+    layers = [pairs["layer_a"].iloc[0], *pairs["layer_b"]]
+    gaps = np.abs(np.diff(e.draws(entropy.loc[layers]), axis=1))
     return Effect(
-        correlation(-gaps, e.draws(pairs[once]), by_rank=True),
-        threshold=correlation_threshold(len(ranks)),
+        correlation(-gaps, e.draws(pairs), by_rank=True), threshold=beyond_luck(len(pairs))
     )
 
 
@@ -89,14 +95,14 @@ def similar_is_removable(e: Evidence) -> Effect:
     similarity, cost = (
         e.through_depth("redundancy", name, 5) for name in ("input_similarity", "loss_change")
     )
-    cost = cost[cost["layer"].isin(similarity["layer"])]
+    similarity, cost = (
+        enough(a[a["layer"].isin(b["layer"])], 5, "blocks")
+        for a, b in ((similarity, cost), (cost, similarity))
+    )
     cheapest = cost.iloc[int(cost["value"].argmin())]
     detail = f"cheapest to skip is {cheapest['layer']}: {cheapest['value']:+.3f}"
-    return Effect(
-        correlation(e.draws(similarity), -e.draws(cost), by_rank=True),
-        detail,
-        correlation_threshold(len(cost)),
-    )
+    rise, fall = (np.diff(draws, axis=1) for draws in (e.draws(similarity), -e.draws(cost)))
+    return Effect(correlation(rise, fall, by_rank=True), detail, beyond_luck(len(cost) - 1))
 
 
 def follows_curvature(e: Evidence) -> Effect:
@@ -115,7 +121,7 @@ def follows_curvature(e: Evidence) -> Effect:
     return Effect(
         correlation(in_top, in_rank),
         f"over {len(top) - 1} intervals",
-        correlation_threshold(len(top) - 1),
+        beyond_luck(len(top) - 1),
     )
 
 
@@ -233,21 +239,24 @@ CLAIMS = (
         "dimension_tracks_rank",
         _paper("5.3"),
         "Dimension tracks effective rank.",
-        "The correlation of their means over blocks, along the trained checkpoints, is above 0.5.",
+        "From one trained checkpoint to the next, the changes in their means over blocks correlate "
+        "by more than 0.5, and more than luck allows.",
         "effective_rank_by_epoch",
         ("twonn", "spectrum"),
         tracks_rank,
+        within=(-1, 1),
         series=True,
     ),
     Claim(
         "like_spectra_like_layers",
         _paper("1.1"),
         "Layers with similar spectra have similar representations.",
-        "Over pairs of blocks, the rank correlation of CKA with nearness in spectral entropy is "
-        "above 0.5 (more, under 12 blocks).",
+        "Over adjacent blocks, the rank correlation of CKA with nearness in spectral entropy is "
+        "above 0.5, and more than luck allows.",
         "spectra",
         ("spectrum", "cka"),
         spectra_predict_similarity,
+        within=(-1, 1),
     ),
     Claim(
         "semantic_expansion",
@@ -274,21 +283,23 @@ CLAIMS = (
         "similar_is_removable",
         _paper("7.5"),
         "A block that resembles its input can be skipped.",
-        "Over blocks, the rank correlation of that similarity with a small rise in loss is above "
-        "0.5 (more, under 12 blocks).",
+        "From one block to the next, the rank correlation of the rise in that similarity with the "
+        "fall in the cost of skipping is above 0.5, and more than luck allows.",
         "redundancy_by_similarity",
         ("redundancy",),
         similar_is_removable,
+        within=(-1, 1),
     ),
     Claim(
         "geometry_follows_curvature",
         _paper("7.4"),
         "Geometry changes when curvature does.",
         "Between checkpoints, the sizes of the steps in log top eigenvalue and in log effective "
-        "rank correlate above 0.5 (more, under 12 steps).",
+        "rank correlate by more than 0.5, and more than luck allows.",
         "curvature",
         ("optimization", "spectrum"),
         follows_curvature,
+        within=(-1, 1),
         series=True,
     ),
 )

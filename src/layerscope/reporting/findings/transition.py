@@ -15,7 +15,7 @@ from layerscope.reporting.findings.verdicts import (
     SUPPORTED,
     Effect,
     Evidence,
-    Tables,
+    Untestable,
     bounds,
     enough,
     verdict,
@@ -38,7 +38,7 @@ class Dip(NamedTuple):
 def neighbours(e: Evidence, table: str) -> pd.DataFrame:
     every = adjacent(e.at_every_block(table, table))
     if not all(map(follows, every["layer_b"], every["layer_a"])):
-        raise Undefined("`layers` skips blocks, and such a gap would look like a dip")
+        raise Untestable("`layers` skips blocks, and such a gap would look like a dip")
     rows = enough(every, 3, "pairs of adjacent blocks")
     if list(rows["layer_a"][1:]) != list(rows["layer_b"][:-1]):
         reason = why_undefined(every[every["value"].isna()])
@@ -72,7 +72,7 @@ def lowest_at_four_and_five(e: Evidence) -> Effect:
     rows = neighbours(e, "cka")
     there, draws = (rows["layer_a"] == "block_04").to_numpy(), e.draws(rows)
     if not there.any():
-        raise Undefined("the run has no blocks 4 and 5")
+        raise Untestable("the run has no blocks 4 and 5")
     lowest = rows.iloc[int(rows["value"].argmin())]
     return Effect(
         draws[:, ~there].min(axis=1) - draws[:, there][:, 0],
@@ -82,6 +82,8 @@ def lowest_at_four_and_five(e: Evidence) -> Effect:
 
 def attention_changes_there(e: Evidence) -> Effect:
     dip, rows = deepest_dip(e), e.through_depth("attention", "entropy", 4)
+    if not {*dip.between} <= {*rows["layer"]}:
+        raise Untestable("attention was not measured on the layers of the dip")
     if dip.verdict != SUPPORTED:
         raise Undefined("there is no clear dip to compare with")
     steps = np.abs(np.diff(e.draws(rows), axis=1))
@@ -93,14 +95,14 @@ def attention_changes_there(e: Evidence) -> Effect:
     )
 
 
-def agreement(tables: Tables, seeds: list[int], poolings: list[str]) -> dict[str, Any]:
+def agreement(runs: list[Evidence]) -> dict[str, Any]:
     """Whether every seed and pooling has its dip, and in the same place."""
+    if len({e.seed for e in runs}) < 2:
+        raise Untestable("the rule needs two seeds")
     try:
-        found = {
-            (seed, pooling): deepest_dip(Evidence(tables, seed, pooling))
-            for seed in seeds
-            for pooling in poolings
-        }
+        found = {(e.seed, e.pooling): deepest_dip(e) for e in runs}
+    except Untestable:
+        raise
     except Undefined as reason:
         return {"verdict": INCONCLUSIVE, "detail": str(reason)}
     places = [dip.place for dip in found.values() if dip.verdict == SUPPORTED]
@@ -108,7 +110,7 @@ def agreement(tables: Tables, seeds: list[int], poolings: list[str]) -> dict[str
         (sum(0 <= other - place <= 1 for other in places) for place in places), default=0
     )
     refuted = together < len(places) or any(dip.verdict == NOT_SUPPORTED for dip in found.values())
-    holds = together == len(found) and len(seeds) > 1
+    holds = together == len(found)
     share = proportion(together / len(found), len(found))
     where = (
         f"seed {seed} {pooling}: "

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from layerscope.errors import Undefined
-from layerscope.numerics.intervals import Z95, mean_of
+from layerscope.numerics.intervals import Z95, mean_of, t95
 from layerscope.reporting.summaries import at_last, block_mean, of, of_blocks
 
 SUPPORTED, NOT_SUPPORTED, INCONCLUSIVE = "supported", "not supported", "inconclusive"
@@ -23,11 +23,20 @@ DRAWS = 1000
 Tables = Mapping[str, pd.DataFrame]
 
 
+class Untestable(Undefined):
+    """The run lacks the checkpoints, blocks or seeds that a rule needs. Its claim is left out."""
+
+
 class Evidence:
     """The tables of one seed and one pooling. Arrays have the values first, then the copies."""
 
-    def __init__(self, tables: Tables, seed: int, pooling: str) -> None:
+    def __init__(
+        self, tables: Tables, seed: int, pooling: str, untrained: int | None = None
+    ) -> None:
         self.tables, self.seed, self.pooling = tables, seed, pooling
+        self.untrained = untrained
+        """The checkpoint that is known to hold no trained weights, if there is one."""
+        self.poolings_read: dict[str, None] = {}
         self._rng = np.random.default_rng(0)
 
     def rows(self, table: str, statistic: str) -> pd.DataFrame:
@@ -36,12 +45,13 @@ class Evidence:
         rows = rows[(rows["seed"] == self.seed) & rows["pooling"].isin([pooling, ""])]
         if rows["value"].isna().all():
             raise Undefined(f"`{statistic}` has no values")
+        self.poolings_read |= dict.fromkeys(filter(None, rows["pooling"].unique()))
         return rows
 
     def trained(self, table: str, statistic: str) -> pd.DataFrame:
-        """A statistic's rows after checkpoint 0, which is untrained. The paper starts there too."""
-        rows = self.rows(table, statistic)
-        return rows[rows["checkpoint"].fillna(0) > 0]
+        """A statistic's rows without the untrained checkpoint, which the paper leaves out too."""
+        rows = self.rows(table, statistic).dropna(subset="checkpoint")
+        return rows[~rows["checkpoint"].isin([self.untrained])]
 
     def through_training(self, table: str, statistic: str, least: int = 2) -> pd.DataFrame:
         """A statistic's mean over blocks at each trained checkpoint."""
@@ -65,6 +75,8 @@ class Evidence:
 
 
 def enough(rows: pd.DataFrame, least: int, what: str) -> pd.DataFrame:
+    if len(rows) < least:
+        raise Untestable(f"the rule needs {least} {what}")
     rows = rows.dropna(subset="value")
     if len(rows) < least:
         raise Undefined(f"too few {what} have values: the rule needs {least}")
@@ -89,6 +101,8 @@ class Claim:
     series: bool = False
     below: bool = False
     """Whether the claim is that the effect lies below its threshold, and not above."""
+    within: tuple[float, float] = (-math.inf, math.inf)
+    """The range of the effect. Its interval ends there."""
 
 
 def bounds(draws: np.ndarray) -> tuple[float, float, float]:
@@ -102,9 +116,12 @@ def verdict(low: float, high: float, threshold: float, below: bool = False) -> s
     return SUPPORTED if low > threshold else NOT_SUPPORTED if high <= threshold else INCONCLUSIVE
 
 
-def judge_claim(claim: Claim, tables: Tables, seeds: list[int], pooling: str) -> dict[str, Any]:
+def judge_claim(claim: Claim, seeds: list[Evidence]) -> dict[str, Any]:
+    """The verdict on one pooling of a run. Raises `Untestable` if the run cannot give one."""
     try:
-        effects = [claim.effect(Evidence(tables, seed, pooling)) for seed in seeds]
+        effects = [claim.effect(evidence) for evidence in seeds]
+    except Untestable:
+        raise
     except Undefined as reason:
         return {"verdict": INCONCLUSIVE, "detail": str(reason)}
     each = np.array([bounds(effect.draws) for effect in effects])
@@ -114,10 +131,11 @@ def judge_claim(claim: Claim, tables: Tables, seeds: list[int], pooling: str) ->
         across = mean_of(each[:, 0])
         low, high = np.minimum(low, across.low), np.maximum(high, across.high)
         details = [
-            f"seed {seed}: {effect.detail}"
-            for seed, effect in zip(seeds, effects, strict=True)
+            f"seed {evidence.seed}: {effect.detail}"
+            for evidence, effect in zip(seeds, effects, strict=True)
             if effect.detail
         ]
+    low, high = np.clip([low, high], *claim.within)
     if math.isnan(low):
         details.append("the tables give no interval")
     threshold = float(np.mean([effect.threshold for effect in effects]))
@@ -125,6 +143,7 @@ def judge_claim(claim: Claim, tables: Tables, seeds: list[int], pooling: str) ->
     return {
         "verdict": verdict(low, high, threshold, claim.below),
         **found,
+        "pooling": " and ".join(seeds[0].poolings_read),
         "detail": "; ".join(filter(None, details)),
     }
 
@@ -137,6 +156,11 @@ def correlation(a: np.ndarray, b: np.ndarray, by_rank: bool = False) -> np.ndarr
     return (a * b).sum(axis=1) / np.sqrt((a * a).sum(axis=1) * (b * b).sum(axis=1)).clip(1e-300)
 
 
-def correlation_threshold(units: int) -> float:
-    """The threshold of a correlation over this many values: 0.5, or the 5% level if higher."""
-    return max(0.5, 1.645 / math.sqrt(units - 1))
+def beyond_luck(count: int) -> float:
+    """The threshold of a correlation over this many independent pairs: 0.5, or the 2.5% level if
+    that is higher.
+
+    The values of neighbouring checkpoints or blocks are not independent. Two unrelated random
+    walks often correlate strongly, so a rule correlates their steps.
+    """
+    return max(0.5, t95(count - 2) / math.sqrt(t95(count - 2) ** 2 + count - 2))
