@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ class Samples:
 
     @property
     def have_one_shape(self) -> bool:
-        return self.pixels is not None or len(self._by_shape()) == 1
+        return self.pixels is not None or len(self._by_shape) == 1
 
     @property
     def longest_input(self) -> int:
@@ -76,10 +77,11 @@ class Samples:
             (x.shape[1] for each in self.inputs for x in each.values() if x.ndim > 1), default=1
         )
 
+    @cached_property
     def _by_shape(self) -> list[list[int]]:
         rows = defaultdict(list)
         for row, arrays in enumerate(self.inputs):
-            rows[str({name: x.shape for name, x in arrays.items()})].append(row)
+            rows[tuple((name, x.shape) for name, x in arrays.items())].append(row)
         return list(rows.values())
 
     def alike(self, size: int) -> Iterator[tuple[np.ndarray, Arrays]]:
@@ -88,7 +90,7 @@ class Samples:
             for start in range(0, len(self), size):
                 pixels = np.array(self.pixels[start : start + size])
                 yield np.arange(start, start + len(pixels)), {"": pixels}
-        for group in self._by_shape():
+        for group in self._by_shape:
             for rows in (group[start : start + size] for start in range(0, len(group), size)):
                 # An array that is not one per sample, such as a causal mask, comes from the first.
                 arrays = {

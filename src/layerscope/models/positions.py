@@ -57,11 +57,13 @@ class Positions:
     def _carried(self, layer: Layer) -> tuple[int, int]:
         """A later stage may shrink the grid, and join the class token to it again."""
         earlier = max((added for added, _ in self._ends.values()), default=0)
-        if earlier and self._joins is None:
+        if not earlier or layer.tokens + earlier in self._ends:  # the patches before it joined
+            return 0, 0
+        if self._joins is None:
             with _Joins() as watcher:
                 self.trials.trace(self.trials.sample)
             self._joins = watcher.seen
-        return earlier * ((earlier, layer.tokens) in (self._joins or ())), 0
+        return earlier * ((earlier, layer.tokens) in self._joins), 0
 
 
 class _Joins(TorchFunctionMode):
