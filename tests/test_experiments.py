@@ -292,6 +292,12 @@ def test_a_small_trial_input_does_not_change_the_model():
     torch.testing.assert_close(model(images).last_hidden_state, expected)
 
 
+def test_a_short_trial_text_does_not_switch_off_sparse_attention():
+    model = built("big_bird", **SMALL, block_size=2, num_random_blocks=1)
+    ls.capture(model, texts(32))
+    assert model.attention_type == "block_sparse"
+
+
 def test_inspection_never_copies_the_weights(monkeypatch):
     model = tiny_vit()
     addresses = [each.data_ptr() for each in model.parameters()]

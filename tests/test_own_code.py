@@ -31,6 +31,7 @@ from torchvision.transforms.functional import to_tensor
 import layerscope as ls
 from layerscope.errors import InputError
 from layerscope.pipeline.config.loading import check
+from layerscope.pipeline.planning.inputs import files_named
 
 MODULE = """\
 import torch
@@ -252,3 +253,12 @@ def test_an_own_model_with_a_tokenizer(module):
 def test_settings_that_do_not_go_together(model, message):
     with pytest.raises(InputError, match=message):
         check({"runs": {"a": {"model": model, "data": {"python": "a:c"}}}})
+
+
+def test_which_texts_in_a_data_function_name_files(here):
+    for name in ("clips/a.wav", "clips/b.txt", "my_notes.txt", "results/x.wav"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).touch()
+    assert files_named("clips") == [Path("clips/a.wav"), Path("clips/b.txt")]
+    assert files_named("clips/{}.wav") == files_named("*/*.wav") == [Path("clips/a.wav")]
+    assert not any(map(files_named, ["", ".", "/", "/usr", "{}_{}", "{}/{}", "results", "x" * 999]))

@@ -211,3 +211,11 @@ def test_weights_names_the_outermost_key(here):
     torch.save({"q": {"net": first}, "k": {"net": second}}, "two.pt")
     with pytest.raises(InputError, match=r"`q\.net` and `k\.net`"):
         read_weights(here / "two.pt", Model(python="a:b", weights="net"))
+
+
+def test_a_submodule_called_ema_is_not_an_averaged_copy(here):
+    state = {"quantizer.ema.counts": torch.ones(1), "weight": torch.ones(1)}
+    torch.save({"model": state, "ema": state}, "vq.pt")
+    torch.save(state, "flat.pt")
+    for name in ("vq.pt", "flat.pt"):
+        assert read_weights(here / name, Model(python="a:b"), state).keys() == state.keys()

@@ -11,7 +11,7 @@ from layerscope.errors import InputError
 from layerscope.models.batches import Batch
 from layerscope.models.network import Batching, Layer, Network, tapping
 from layerscope.models.padding import ENCODER
-from layerscope.models.trace import Trace
+from layerscope.models.trace import Trace, restored
 from layerscope.models.trials import ALL_CHANGED, ONE_CHANGED, SAME, Trials
 
 LONGEST_PADDING = 2048
@@ -151,7 +151,7 @@ def reads_first_token(network: Network, trials: Trials) -> bool | None:
             tokens = last.layout.as_tokens(value, 1)[:, positions]
             tokens.copy_(tokens.flip(2) + 1)
 
-        with tapping([(last.tap, disturb)]):
+        with restored(network.body), tapping([(last.tap, disturb)]):
             return _summaries(network.call(trials.sample.take([0])))
 
     def changes(positions: slice, plain: list[torch.Tensor]) -> bool:

@@ -40,7 +40,7 @@ def load_model(spec: Model, checkpoint: Checkpoint | None, *devices: torch.devic
         module, has_head = hf_models.load(spec, checkpoint or Checkpoint(), list(devices))
         classes = configured_classes(module)
     elif spec.python:
-        module, has_head = own_models.load(spec, checkpoint.path if checkpoint else None)
+        module, has_head = own_models.load(spec, checkpoint.path if checkpoint else None), True
     else:
         from layerscope.models import timm_models
 

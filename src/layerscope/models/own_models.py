@@ -16,11 +16,8 @@ from layerscope.models.weights import read_weights, require_backbone
 from layerscope.settings.sections import Model
 
 
-def load(spec: Model, path: str | None) -> tuple[torch.nn.Module, bool]:
-    """The model, and whether all of its weights are the checkpoint's.
-
-    The function runs under a fixed seed, so that every job builds the same model.
-    """
+def load(spec: Model, path: str | None) -> torch.nn.Module:
+    """The user's function runs under a fixed seed, so that every job builds the same model."""
     build = imported(str(spec.python), spec.args)
     with seeded(0):
         model = unwrapped(build())
@@ -38,7 +35,7 @@ def load(spec: Model, path: str | None) -> tuple[torch.nn.Module, bool]:
         foreign = [name for name in state.keys() - expected.keys() if name.split(".")[0] in parts]
         require_backbone(path, lacking, foreign)
         model.load_state_dict(fitting, strict=False)
-    return model, True
+    return model
 
 
 def preprocess(spec: Model, module: torch.nn.Module) -> Preprocess:

@@ -14,7 +14,7 @@ from layerscope.models.calling import Tap, hook, run, with_hooks
 
 
 @contextmanager
-def _restored(model: nn.Module) -> Iterator[None]:
+def restored(model: nn.Module) -> Iterator[None]:
     """Undo what a pass assigns to the modules. Swin, for one, stops shifting its windows for good
     once it has seen a small image."""
     tables = [
@@ -47,7 +47,7 @@ class Trace:
         self.values: dict[Tap, torch.Tensor] = {}
         self.calls = Counter[tuple[nn.Module, bool]]()
         self._seen: set[torch.Size] = set()
-        with _restored(body), ExitStack() as stack:
+        with restored(body), ExitStack() as stack:
             for module in body.modules():
                 for is_input in (True, False):
                     note = partial(self._note, module, is_input)

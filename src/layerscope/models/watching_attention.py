@@ -16,6 +16,7 @@ from layerscope.models.batches import Batch
 from layerscope.models.network import Layer, Network, tapping
 from layerscope.models.padding import DECODER
 from layerscope.models.reading import Reading
+from layerscope.models.trace import restored
 
 MASKED = 5000
 """A score this far below a query's highest comes from a mask, which adds -10,000 or less."""
@@ -102,7 +103,10 @@ def watching_attention(
 def require_attention(reading: Reading, samples: Samples, metric: str) -> None:
     batch = next(reading.batches(samples[:1].cut(8), unpadded=True))
     network, shapes, tokens = replace(reading.network, layers=reading.network.blocks), [], {}
-    with watching_attention(network, batch, lambda b, seen: shapes.append((b, seen.weights.shape))):
+    with (
+        restored(network.body),
+        watching_attention(network, batch, lambda b, seen: shapes.append((b, seen.weights.shape))),
+    ):
         network.visit(batch, lambda block, x: tokens.update({block: x.shape[1]}))
     whole = all(shape[0] == 1 and shape[2] == shape[3] == tokens[block] for block, shape in shapes)
     if not (shapes and whole and [block for block, _ in shapes] == network.blocks):

@@ -46,7 +46,8 @@ def read_weights(path: Path, spec: Model, expected: Collection[str] | None = Non
         if not state:
             raise InputError(f"{path} holds no EMA weights. Remove `ema: true`.")
     else:
-        state = {key: value for key, value in every.items() if not {*key.split(".")[:2]} & {*EMA}}
+        averaged = rf"(({'|'.join(RAW)})\.)?({'|'.join(EMA)})\."
+        state = {key: value for key, value in every.items() if not re.match(averaged, key)}
         state = _only_model(path, content, state)
     return _without_prefix(path, state, expected)
 

@@ -55,14 +55,11 @@ def model_files(model: Model) -> list[str]:
 
 def files_named(text: str) -> list[Path]:
     """The files that a text in the user's data function may stand for: a folder's, or a glob's."""
-    path = Path(os.path.expanduser(text))  # noqa: PTH111
-    if (
-        not re.fullmatch(r"[^\n\0]*\w[^\n\0]*", text)
-        or len(path.parts) < 1 + 2 * path.is_absolute()
-    ):
-        return []
     # A placeholder, as in `clips/{}.wav`, stands for any name.
-    pattern = re.sub(r"\{[^{}]*\}", "*", str(path))
+    pattern = os.path.expanduser(re.sub(r"\{[^{}]*\}", "*", text))  # noqa: PTH111
+    is_path = re.search(r"[^\W_]", pattern) and not re.search(r"[\n\0]", pattern)
+    if not is_path or (Path(pattern).is_absolute() and len(Path(pattern).parts) < 3):
+        return []
     matches = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
     files = (file for match in matches for file in (match, *match.glob("**/[!.]*")))
     return sorted(f for f in files if f.is_file() and not {"results", "__pycache__"} & {*f.parts})
