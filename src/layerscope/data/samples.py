@@ -1,7 +1,7 @@
 """Samples as a model takes them, decoded or tokenised once for all checkpoints."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from layerscope.identity import Identity
 
-PER_SAMPLE = "ids", "tokens", "decoder_tokens", "inputs", "hashes", "source_rows"
+PER_SAMPLE = "ids", "labels", "tokens", "decoder_tokens", "inputs", "hashes", "source_rows"
 Arrays = dict[str, np.ndarray]
 
 
@@ -45,19 +45,14 @@ class Samples:
         rows, size = self.source_rows or None, self.facts.get("total")
         return Identity(len(self), self.ids, self.hashes or None, self.labels, rows, size)
 
-    def __getitem__(self, part: slice) -> "Samples":
-        pixels = None if self.pixels is None else self.pixels[part]
-        labels = self.labels and self.labels[part]
-        lists = {name: getattr(self, name)[part] for name in PER_SAMPLE}
-        return replace(self, labels=labels, pixels=pixels, **lists)
-
-    def take(self, rows: Sequence[int]) -> "Samples":
-        """A copy of these samples. A slice of them copies no pixels."""
-        lists = {name: getattr(self, name) for name in (*PER_SAMPLE, "labels")}
+    def __getitem__(self, part: slice | list[int]) -> "Samples":
+        """Some of the samples. A slice copies no pixels."""
+        lists = {name: getattr(self, name) for name in PER_SAMPLE}
         taken: dict[str, Any] = {
-            name: each and [each[row] for row in rows] for name, each in lists.items()
+            name: each and (each[part] if isinstance(part, slice) else [each[row] for row in part])
+            for name, each in lists.items()
         }
-        return replace(self, pixels=None if self.pixels is None else self.pixels[rows], **taken)
+        return replace(self, pixels=None if self.pixels is None else self.pixels[part], **taken)
 
     def cut(self, length: int) -> "Samples":
         """With each text cut to this many tokens."""

@@ -34,7 +34,7 @@ from layerscope.metrics.interface.declaration import (
 from layerscope.metrics.interface.view import Row, View, attempt, row
 from layerscope.numerics.arrays import Array, beside, centred, host
 from layerscope.numerics.dimension import linked_error
-from layerscope.numerics.intervals import Z95, Estimate, mean_of, split_half_margin
+from layerscope.numerics.intervals import FEWEST_TO_SPLIT, Z95, Estimate, mean_of, split_half_margin
 from layerscope.numerics.neighbours import distinct_rows, nearest
 
 
@@ -78,7 +78,7 @@ def measure(view: View, neighbours: int, penalty: float) -> Iterator[Row]:
         yield row("label_alignment", attempt(alignment, x, classes, view.intervals))
         margins: Any = np.full(len(SCATTER), np.nan)
         chances = margins
-        if view.intervals and len(y) >= 8:
+        if view.intervals and len(y) >= FEWEST_TO_SPLIT:
             margins = split_half_margin(lambda part: scatter(y[part], classes[part]), len(y))
             chances = np.mean([scatter(y, other) for other in shuffled], axis=0)
         for i, (name, value) in enumerate(zip(SCATTER, scatter(y, classes), strict=True)):

@@ -9,6 +9,8 @@ import numpy as np
 
 Z95 = 1.959963984540054
 SPLITS = 6
+FEWEST_TO_SPLIT = 8
+"""Fewer independent samples than this get no interval from halves of them."""
 
 
 class Estimate(NamedTuple):

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from layerscope.metrics.interface.view import Row, View
-from layerscope.numerics.intervals import split_half_margin
+from layerscope.numerics.intervals import FEWEST_TO_SPLIT, split_half_margin
 
-FEWEST_GROUPS = 8
 RESULTS = "value", "low", "high", "chance", "note"
 Source = View | Mapping[Any, View]
 
@@ -44,8 +43,8 @@ def by_groups(
         return [found.get(key, math.nan) for key in uncertain]
 
     margins, why = np.full(len(uncertain), math.nan), ""
-    if groups.max() + 1 < FEWEST_GROUPS:
-        why = f"an interval needs the tokens of at least {FEWEST_GROUPS} samples"
+    if groups.max() + 1 < FEWEST_TO_SPLIT:
+        why = f"an interval needs the tokens of at least {FEWEST_TO_SPLIT} samples"
     elif uncertain and first.intervals:
         margins = split_half_margin(of_groups, groups.max() + 1)
         why = "no interval: it has no value on half of the samples"

@@ -18,10 +18,9 @@ from layerscope.metrics.interface.declaration import Kind
 from layerscope.metrics.interface.pairs import PairTable
 from layerscope.metrics.interface.view import Row, View, attempt, row
 from layerscope.numerics.arrays import host, require_samples, shuffled_features
-from layerscope.numerics.intervals import Estimate, split_half_margin
+from layerscope.numerics.intervals import FEWEST_TO_SPLIT, Estimate, split_half_margin
 
 SHUFFLES = 4
-FEWEST_FOR_AN_INTERVAL = 8
 Function = Callable[..., Any]
 
 
@@ -104,8 +103,8 @@ def _estimate(function: Function, name: str, view: View, *given: Any) -> Estimat
     if not view.intervals:
         return Estimate(value)
     chance = sum(on(*shuffled()) for _ in range(SHUFFLES)) / SHUFFLES
-    if count < FEWEST_FOR_AN_INTERVAL:
-        note = f"an interval needs at least {FEWEST_FOR_AN_INTERVAL} samples"
+    if count < FEWEST_TO_SPLIT:
+        note = f"an interval needs at least {FEWEST_TO_SPLIT} samples"
         return Estimate(value, chance=chance, note=note)
     try:
         margin = float(split_half_margin(lambda rows: on(*(each[rows] for each in arrays)), count))

@@ -18,7 +18,7 @@ def spare(path: Path, sample_set: SampleSet) -> Kept:
         measured = set(load_samples(path.with_name("probe.json")).hashes)
         more = sample_set.own_samples(sample_set.module(), sample_set.samples + SPARE_SAMPLES)
         rows = [row for row, value in enumerate(more.hashes) if value not in measured]
-        samples = with_saved_inputs(more.take(rows[:SPARE_SAMPLES]), path)
+        samples = with_saved_inputs(more[rows[:SPARE_SAMPLES]], path)
     else:
         corpus = open_corpus(sample_set.data)
         items = [item for item in sample_set.draw(corpus)[1] if item.label is not None]
