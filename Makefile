@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint docs bench test-models test-conda test-install test-slurm test-kills
+.PHONY: run test lint docs bench test-models test-calibration test-conda test-install test-slurm test-kills
 
 run: .venv/.base  ## the default study; add options with ARGS="..."
 	$(BIN)/snakemake --cores all $(ARGS)
@@ -9,8 +9,8 @@ run: .venv/.base  ## the default study; add options with ARGS="..."
 test: .venv/.dev
 	$(BIN)/pytest -n auto --dist loadgroup $(ARGS)
 
-test-models: .venv/.dev
-	$(BIN)/pytest -n auto -m models $(ARGS)
+test-models test-calibration: test-%: .venv/.dev
+	$(BIN)/pytest -n auto -m $* $(ARGS)
 
 test-conda test-install test-slurm test-kills: test-%: .venv/.dev
 	$(BIN)/pytest -m $* $(ARGS)

@@ -21,6 +21,7 @@ SECTIONS = {
     "routes": "workflow.routes",
     "sweep": "workflow.sweep",
     "coverage": "coverage.coverage",
+    "verdicts": "verdicts.verdicts",
     "gpu-training": "gpu.training",
     "gpu-measuring": "gpu.measuring",
 }

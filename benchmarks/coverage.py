@@ -1,52 +1,109 @@
-"""How often a 95% interval covers the estimator's mean: 200 seeded trials at 1000 x 384."""
-
-from collections import defaultdict
+"""How often a 95% interval contains the estimator's mean, on sets drawn from real activations."""
 
 import numpy as np
+import pandas as pd
 from joblib import Parallel, delayed
 
+import layerscope as ls
+from benchmarks.populations import HELD_OUT, KEPT, NAMES, population
 from benchmarks.timing import header, line
-from layerscope.metrics import cka, svcca, twonn
-from layerscope.metrics.interface.view import View
+from layerscope.numerics.intervals import mean_of_samples
+from layerscope.reporting.paired import Perturbation, bounds
 
-TRIALS, SHAPE = 200, (1000, 384)
-SPECTRA = {"flat spectrum": 0, "variances 1/i": 0.5, "variances 1/i^2.6": 1.3}
-SIMILARITIES = (0, 0.3, 0.95)
+TRIALS, SAMPLES = 400, (250, 1000)
+METRICS = {
+    **{name: {} for name in ("cka", "rbf_cka", "rsa", "procrustes", "svcca", "pwcca")},
+    **{name: {} for name in ("mutual_knn", "twonn", "mle", "gride", "dimension_scale")},
+    **{name: {} for name in ("spectrum", "participation_ratio", "semantic")},
+    "separability": {"permutations": 1},
+}
+CELL = ["statistic", "population", "samples", "layer"]
 
 
-def trial(seed):
-    rng, found = np.random.default_rng(seed), {}
-    for spectrum, power in SPECTRA.items():
-        x, *noise = rng.standard_normal((4, *SHAPE)) * np.arange(1, SHAPE[1] + 1) ** -float(power)
-        others = {
-            f"{spectrum}, correlation {r}": r * x + (1 - r * r) ** 0.5 * z
-            for r, z in zip(SIMILARITIES, noise, strict=True)
-        }
-        view = View({"x": x} | others)
-        for row in (*cka.measure(view), *svcca.measure(view, 0.99, 50)):
-            if row["layer_a"] == "x" != row["layer_b"] and row["statistic"] != "cka_debiased":
-                found[row["statistic"], row["layer_b"]] = [
-                    row[key] for key in ("value", "low", "high", "chance")
-                ]
-    for dimension in (2, 10, 30):
-        basis = np.linalg.qr(rng.standard_normal((SHAPE[1], dimension)))[0]
-        found["twonn", f"dimension {dimension}"] = twonn.estimate(
-            rng.standard_normal((SHAPE[0], dimension)) @ basis.T
-        )[:4]
-    return found
+def own_metric(x):
+    """As a user might write one: the mean cosine between two samples."""
+    return float(np.square((x / np.linalg.norm(x, axis=1, keepdims=True)).mean(axis=0)).sum())
+
+
+def mean_over_samples(layers):
+    """The metrics that run the model average a value of each sample, as this does with length."""
+    return pd.DataFrame(
+        {"layer": name, "statistic": "mean_over_samples"}
+        | mean_of_samples(np.linalg.norm(x, axis=1))._asdict()
+        for name, x in layers.items()
+    )
+
+
+def trial(name, samples, seed, metrics):
+    layers, labels = population(name)
+    drawn = np.random.default_rng(seed).permutation(len(labels))[:samples]
+    layers, labels = {layer: x[drawn] for layer, x in layers.items()}, labels[drawn]
+    tables = [ls.measure(layers, own_metric), mean_over_samples(layers)]
+    for metric in metrics:
+        table = ls.measure(layers, metric, labels=labels, **METRICS[metric])
+        if "layer_a" in table:
+            table = table[table["layer_a"] < table["layer_b"]]
+            table = table.assign(layer=table["layer_a"] + " and " + table["layer_b"])
+        if metric == "dimension_scale":
+            table["layer"] += " in parts: " + table.groupby("layer").cumcount().astype(str)
+        if metric == "spectrum":
+            table = table[table["statistic"] != "variance_share"]
+            table = table.replace({"participation_ratio": "participation_ratio of spectrum"})
+        tables.append(table)
+    rows = pd.concat(tables)[["statistic", "layer", "value", "low", "high", "error_pattern"]]
+    return rows.assign(population=name, samples=samples, trial=seed)
+
+
+def measured(names, sizes, trials, metrics):
+    cases = ((name, n, seed) for n in sizes for name in names for seed in range(trials))
+    return pd.concat(Parallel(-1)(delayed(trial)(*case, metrics) for case in cases))
+
+
+def differences(rows):
+    """In each trial, a statistic of the first layer or pair minus that of the second."""
+    parts = []
+    for _, own in rows.groupby(CELL[:3]):
+        a, b = (own[own["layer"] == layer] for layer in own["layer"].unique()[:2])
+        draws = Perturbation().draws
+        value, low, high = bounds(draws(a) - draws(b))
+        parts.append(a.assign(value=value, low=low, high=high))
+    return pd.concat(parts)
+
+
+def cells(rows):
+    """The share of each cell's intervals that cover, and the share of its trials without one."""
+
+    def shares(cell):
+        # Sets from a finite population vary less, so the intervals are narrowed to match.
+        name, samples = cell.name[1:3]
+        narrowing = np.sqrt(1 - samples / len(population(name)[1]))
+        error, given = cell["value"].mean() - cell["value"], cell["low"].notna()
+        below, above = ((cell[end] - cell["value"]) * narrowing for end in ("low", "high"))
+        covered = error.between(below, above)[given].mean()
+        return pd.Series({"covered": covered, "withheld": 1 - given.mean()})
+
+    return rows.groupby(CELL, sort=False)[["value", "low", "high"]].apply(shares).reset_index()
+
+
+def show(rows):
+    found, paired = cells(rows), cells(differences(rows))
+    found.to_csv(KEPT / "coverage.csv", index=False)
+    header("Statistic", "Mean", "Lowest cell", "Cells under 90%", "Held out", "Withheld", "Paired")
+    for statistic, own in found.groupby("statistic", sort=False):
+        covered, held_out = own["covered"], own[own["population"] == HELD_OUT]["covered"]
+        line(
+            f"`{statistic}`",
+            f"{covered.mean():.1%}",
+            f"{covered.min():.1%}",
+            f"{(covered < 0.9).sum()} of {covered.count()}",
+            f"{held_out.mean():.1%} (lowest {held_out.min():.1%})",
+            f"{own[own['samples'] == SAMPLES[-1]]['withheld'].mean():.1%}",
+            f"{paired[paired['statistic'] == statistic]['covered'].mean():.1%}",
+        )
+    print(f"\nEach cell is in {KEPT / 'coverage.csv'}.")
 
 
 def coverage():
-    cases = defaultdict(list)
-    for found in Parallel(-1)(delayed(trial)(seed) for seed in range(TRIALS)):
-        for case, numbers in found.items():
-            cases[case].append(numbers)
-    header("Statistic", "Data", "Mean", "Stated chance", "Covered")
-    for case, numbers in sorted(cases.items()):
-        value, low, high, chance = np.array(numbers).T
-        line(
-            *case,
-            f"{value.mean():.3f}",
-            f"{chance.mean():.3f}",
-            f"{np.mean((low <= value.mean()) & (value.mean() <= high)):.1%}",
-        )
+    for name in NAMES:
+        population(name)
+    show(measured(NAMES, SAMPLES, TRIALS, METRICS))

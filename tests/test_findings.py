@@ -4,20 +4,22 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
+import planted_tables
 import pytest
 import torch
-from support import SMALL, TINY, draw_all, run_stages, tiny_vit
+from support import SMALL, TINY, draw_all, run_stages, tiny_vit, values
 from test_intervals import streamed
 
+import layerscope as ls
 from layerscope.metrics import cka, spectrum, svcca, token_covariance, twonn
 from layerscope.metrics.interface.view import View
 from layerscope.reporting.findings.table import CLAIMS, findings
-from layerscope.reporting.findings.verdicts import Evidence, judge_claim
 from layerscope.storage.tables import tidy
 
 EPOCHS, BLOCKS = (0, 1, 2, 4, 6, 8, 10), range(1, 9)
 JUMPS = dict(zip(EPOCHS, (1, 1.1, 4, 4.1, 12, 12.5, 13), strict=True))
 STEADY = dict(zip(EPOCHS, (1, 4, 4.1, 12, 12.1, 30, 31), strict=True))
+JAGGED = np.array([3, 1, 7, 2, 8, 4, 9, 0.5, 6])
 
 
 def table(statistics, seeds=(0,), pairs=False, poolings=("cls",), margin=0.004, **extra):
@@ -71,13 +73,13 @@ def separable(value):
 
 
 def rank(value):
-    return {"spectrum": table({"effective_rank": value, "entropy": lambda e, b: b * b / 4})}
+    return {"spectrum": table({"effective_rank": value, "entropy": lambda e, b: JAGGED[:b].sum()})}
 
 
 # For each claim: tables in which it holds if `yes`, and fails otherwise.
 PLANTED = {
     "layers_moved": lambda yes: {
-        "stability": table({"first_to_last": lambda e, b: 0.8 if yes and b == 7 else 0.99})
+        "stability": table({"first_to_last_debiased": lambda e, b: 0.8 if yes and b == 7 else 0.99})
     },
     "labels_readable": lambda yes: {"probe": table({"probe": lambda e, b: 0.6 if yes else 0.18})},
     "no_direction_dominates": lambda yes: {
@@ -111,7 +113,7 @@ PLANTED = {
     ),
     "like_spectra_like_layers": lambda yes: (
         rank(lambda e, b: 5)
-        | similarity("cka", lambda e, a, b: 0.5 + min(a, b) * (-0.05 if yes else 0.05))
+        | similarity("cka", lambda e, a, b: 0.5 + JAGGED[min(a, b)] * (-0.05 if yes else 0.05))
     ),
     "semantic_expansion": lambda yes: (
         dimension(lambda e, b: 5 + e)
@@ -129,8 +131,8 @@ PLANTED = {
     "similar_is_removable": lambda yes: {
         "redundancy": table(
             {
-                "input_similarity": lambda e, b: b * b / 70,
-                "loss_change": lambda e, b: b * (-b if yes else b),
+                "input_similarity": lambda e, b: JAGGED[b] / 10,
+                "loss_change": lambda e, b: JAGGED[b] * (-1 if yes else 1),
             }
         )
     },
@@ -327,40 +329,54 @@ def test_only_a_checkpoint_known_to_be_untrained_is_left_out():
     ]
 
 
-def walk(rng, places):
-    return dict(zip(places, 30 + np.cumsum(rng.normal(size=len(places))), strict=True))
+@pytest.mark.calibration
+@pytest.mark.parametrize("rule", planted_tables.RULES)
+def test_a_rule_finds_its_effect_and_nothing_in_curves_that_look_like_training(rule):
+    """`make bench ARGS=verdicts` has ten times the trials. Here the nulls are pooled."""
+    nulls, size = planted_tables.nulls_of(rule), planted_tables.effect_size(rule)
+    false = [planted_tables.share_supported(rule, null, 0, 20) for null in nulls.values()]
+    assert np.mean(false) <= 0.05 + 1e-9
+    assert planted_tables.share_supported(rule, nulls["Sampling error alone"], size, 10) >= 0.8
 
 
-def unrelated_walks(rng):
-    """Each statistic wanders on its own, through training or over depth."""
-    times, depths = [walk(rng, EPOCHS) for _ in range(3)], [walk(rng, BLOCKS) for _ in range(4)]
-    spectra = {"effective_rank": lambda e, b: times[1][e], "entropy": lambda e, b: depths[0][b]}
-    costs = {
-        "input_similarity": lambda e, b: depths[2][b],
-        "loss_change": lambda e, b: depths[3][b],
-    }
-    curvature = table({"hessian_eigenvalue": lambda e, b: times[2][e]}, rank=1)
-    return {
-        **dimension(lambda e, b: times[0][e]),
-        **similarity("cka", lambda e, a, b: np.exp(-abs(a - b) * depths[1][min(a, b)] / 100)),
-        "spectrum": table(spectra),
-        "redundancy": table(costs),
-        "optimization": curvature.query("layer == 'block_01'"),
-    }
+def test_a_verdict_is_a_sentence_with_its_quantity_direction_and_pooling():
+    found = [verdicts(PLANTED["cka_falls"](yes)).loc["cka_falls", "finding"] for yes in (1, 0)]
+    start = "With `cls` pooling, the fall in mean CKA between blocks through training is"
+    assert found[0].startswith(f"{start} 0.18 (95% interval 0.17")
+    assert found[0].endswith("), which is clearly above 0.")
+    assert found[1].startswith(f"{start} -0.18 (") and found[1].endswith("which is not above 0.")
 
 
-def test_unrelated_random_walks_are_rarely_said_to_correlate():
-    claims = [claim for claim in CLAIMS if claim.within == (-1, 1)]
-    found = [
-        [judge_claim(claim, [Evidence(tables, 0, "cls", 0)])["verdict"] for claim in claims]
-        for tables in map(unrelated_walks, map(np.random.default_rng, range(200)))
-    ]
-    assert len(claims) == 4 and (np.array(found) == "supported").mean(axis=0).max() <= 0.05
+def test_a_small_change_on_the_same_samples_is_clear_though_the_intervals_overlap():
+    x, noise = np.random.default_rng(0).standard_normal((2, 200, 10))
+    series = {e: {"block_01": x, "block_02": x + (1 + e / 50) * noise} for e in (1, 2)}
+    rows = ls.measure(series, "cka")
+    first, last = rows.query("statistic == 'cka' and layer_a < layer_b").itertuples()
+    assert first.low < last.value < first.value < last.high
+    assert verdicts({"cka": rows}).loc["cka_falls", "verdict"] == "supported"
+    unpaired = rows.drop(columns="error_pattern")
+    assert verdicts({"cka": unpaired}).loc["cka_falls", "verdict"] == "inconclusive"
+
+
+def test_debiased_cka_decides_which_layer_changed_more():
+    """A wide layer has a high chance level, which hides how much it has changed."""
+    rng = np.random.default_rng(0)
+    before = {"block_01": rng.normal(size=(100, 4)), "block_02": rng.normal(size=(100, 400))}
+    sizes = dict(zip(before, (0.7, 1.2), strict=True))
+    after = {name: x + sizes[name] * rng.normal(size=x.shape) for name, x in before.items()}
+    rows = ls.measure({1: before, 2: after}, "stability")
+    assert np.diff(values(rows, "first_to_last")) > 0
+    assert (
+        verdicts({"stability": rows}).loc["layers_moved", "detail"].startswith("most at block_02")
+    )
 
 
 def test_a_correlations_interval_stays_in_range():
     def costs(seed, sign):
-        steps = {"input_similarity": lambda e, b: b * b, "loss_change": lambda e, b: sign * b * b}
+        steps = {
+            "input_similarity": lambda e, b: JAGGED[b],
+            "loss_change": lambda e, b: sign * JAGGED[b],
+        }
         return table(steps, [seed])
 
     found = verdicts({"redundancy": pd.concat([costs(0, -1), costs(1, -1), costs(2, 1)])})

@@ -20,7 +20,7 @@ from layerscope.metrics.interface.view import View
 from layerscope.models.moments import TokenMoments
 from layerscope.numerics.intervals import proportion
 
-TRIALS = 200
+TRIALS = 600
 
 
 def coverage(rows):
@@ -61,7 +61,7 @@ def test_twonn_intervals_cover(dimension):
     points = (
         np.random.default_rng(seed).standard_normal((400, dimension)) for seed in range(TRIALS)
     )
-    assert 0.90 <= coverage(twonn.estimate(x)._asdict() for x in points) <= 0.98
+    assert 0.90 <= coverage(twonn.estimate(x, True)._asdict() for x in points) <= 0.98
 
 
 def test_effective_rank_intervals_cover():
@@ -96,7 +96,7 @@ def test_chance_is_the_mean_on_unrelated_layers(measure):
 
 
 def test_twonn_chance_is_the_value_on_independent_features():
-    found = [twonn.estimate(pair(seed, 0).layers["x"], with_chance=True) for seed in range(30)]
+    found = [twonn.estimate(pair(seed, 0).layers["x"], intervals=True) for seed in range(30)]
     assert np.mean([each.chance for each in found]) == pytest.approx(
         np.mean([each.value for each in found]), rel=0.04
     )

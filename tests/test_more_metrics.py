@@ -60,7 +60,7 @@ def nearest(x, k):
     return NearestNeighbors(n_neighbors=k).fit(x).kneighbors(return_distance=False)
 
 
-@pytest.mark.parametrize("count", [6, 7, len(X)])  # the median of an odd and an even number
+@pytest.mark.parametrize("count", [8, 9, len(X)])  # the median of an odd and an even number
 def test_rbf_cka(count):
     layers = {"x": X[:count], "y": Y[:count]}
     kernels = [

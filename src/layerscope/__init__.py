@@ -5,6 +5,7 @@
     layerscope.plot(table)
 
 `list_metrics` shows what can be measured, and `measure` also takes a function of your own.
+`difference` says whether two of a table's values differ.
 `Recorder` stores activations during training, and `load` reads the results of the workflow.
 The remaining functions return bare values, without intervals.
 """
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from layerscope.api.differences import difference
     from layerscope.api.functions import (
         cka,
         cka_matrix,
@@ -36,6 +38,7 @@ __all__ = [
     "capture",
     "cka",
     "cka_matrix",
+    "difference",
     "list_metrics",
     "load",
     "measure",
@@ -51,6 +54,7 @@ __all__ = [
 _MODULES = {
     "Recorder": "recording",
     "capture": "recording",
+    "difference": "differences",
     "list_metrics": "measuring",
     "load": "results",
     "measure": "measuring",

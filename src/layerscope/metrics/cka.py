@@ -9,7 +9,8 @@ and their Gram matrices K and L,
 
 The statistic `cka_debiased` replaces each trace with the unbiased estimator of HSIC. Its chance
 level is 0, and it can be negative. The chance level of `cka` is its exact mean over all orders of
-one layer's rows, and its interval is estimated with the influence function.
+one layer's rows, and both intervals come from the jackknife. The bias of `cka` differs from layer
+to layer, so use `cka_debiased` to say which of two pairs is more alike.
 """
 
 from functools import partial
@@ -29,11 +30,18 @@ from layerscope.numerics.arrays import (
     require_samples,
     row_dots,
 )
-from layerscope.numerics.intervals import Estimate, Pairs
+from layerscope.numerics.intervals import FEWEST, TOO_FEW, Estimate, Margin, Pairs
+from layerscope.numerics.kernel_jackknife import KernelJackknife
 
-METRIC = Metric(__name__, "pairs", pair_figures("cka", "CKA"), within={"cka": (0, 1)})
+METRIC = Metric(
+    __name__,
+    "pairs",
+    (*pair_figures("cka", "CKA"), pair_figures("cka_debiased", "Debiased CKA")[0]),
+    within={"cka": (0, 1), "cka_debiased": (-1, 1)},
+)
 
 INTERVAL_ROWS = 1024
+LONGEST_ROWS = 128
 
 
 def measure(view: View) -> PairTable:
@@ -42,7 +50,7 @@ def measure(view: View) -> PairTable:
 
 
 def estimate(x: Array, y: Array, intervals: bool) -> Estimate:
-    return Estimate(*compare([prepare(x), prepare(y)], intervals)[0].numbers[0, 1].tolist())
+    return compare([prepare(x), prepare(y)], intervals)[0].estimate(0, 1)
 
 
 def prepare(x: Array) -> Array:
@@ -54,24 +62,28 @@ def compare(layers: list[Array], intervals: bool = False) -> tuple[Pairs, Pairs]
     """CKA and debiased CKA between every two of these centred layers."""
     count = len(layers[0])
     diagonals = np.stack([host(double(row_dots(x, x))) for x in layers])
-    products, margin = (
-        _with_margin(layers) if intervals else (kernels.linear_products(layers), np.nan)
-    )
+    if intervals and count >= FEWEST:
+        rows, weights = _rows_for_intervals(diagonals)
+        plain, unbiased = _jackknives(layers, diagonals, rows)
+        products = plain.products if len(rows) == count else kernels.linear_products(layers)
+        hsic = _unbiased_products(products, diagonals)
+        margins = plain.margin(products, weights), unbiased.margin(hsic, weights)
+    else:
+        products = kernels.linear_products(layers)
+        hsic = _unbiased_products(products, diagonals)
+        margins = (Margin(note=TOO_FEW if intervals else ""),) * 2
     chance = kernels.permutation_mean(diagonals.sum(axis=1), products, count)
-    plain = Pairs(kernels.cosines(products).clip(0, 1), margin, chance)
-    return plain, _debiased(products, diagonals)
+    flat = np.isnan(np.diag(hsic))
+    why = "debiased CKA needs at least 4 samples that are not all equally far apart"
+    notes = dict.fromkeys(zip(*np.nonzero(flat[:, None] | flat), strict=True), why)
+    return (
+        Pairs(kernels.cosines(products).clip(0, 1), margins[0], chance),
+        Pairs(kernels.cosines(hsic).clip(-1, 1), margins[1], 0.0, notes, (-1, 1)),
+    )
 
 
-def _with_margin(layers: list[Array]) -> tuple[np.ndarray, np.ndarray]:
-    count = len(layers[0])
-    sampled = np.random.default_rng(0).permutation(count)[:INTERVAL_ROWS]
-    parts = np.array_split(sampled, -(-len(sampled) // kernels.strip_height(layers)))
-    strips = ((rows, kernels.linear_strip(layers, beside(layers[0], rows))) for rows in parts)
-    known = kernels.linear_products(layers) if count > INTERVAL_ROWS else None
-    return kernels.products_with_margin(strips, count, known)
-
-
-def _debiased(products: np.ndarray, diagonals: np.ndarray) -> Pairs:
+def _unbiased_products(products: np.ndarray, diagonals: np.ndarray) -> np.ndarray:
+    """The unbiased estimator of HSIC, up to a factor. A layer without one has NaN with itself."""
     count, traces = diagonals.shape[1], diagonals.sum(axis=1)
     hsic = (
         products
@@ -80,6 +92,39 @@ def _debiased(products: np.ndarray, diagonals: np.ndarray) -> Pairs:
     )
     flat = (np.diag(hsic) < 1e-6 * np.diag(products)) | (count < 4)
     hsic[flat, flat] = np.nan
-    why = "debiased CKA needs at least 4 samples that are not all equally far apart"
-    notes = dict.fromkeys(zip(*np.nonzero(flat[:, None] | flat), strict=True), why)
-    return Pairs(kernels.cosines(hsic), chance=0.0, notes=notes)
+    return hsic
+
+
+def _rows_for_intervals(diagonals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which samples are left out in turn, and how many samples each of them stands for.
+
+    Of many samples, these are a random part and the longest ones, which matter most.
+    """
+    count = diagonals.shape[1]
+    rows = np.random.default_rng(0).permutation(count)
+    if count <= INTERVAL_ROWS:
+        return rows, np.ones(count)
+    shares = (diagonals / diagonals.sum(axis=1, keepdims=True)).max(axis=0)
+    longest = np.argsort(shares)[-LONGEST_ROWS:]
+    others = rows[~np.isin(rows, longest)][: INTERVAL_ROWS - LONGEST_ROWS]
+    weights = np.full(len(others), (count - LONGEST_ROWS) / len(others))
+    return np.concatenate([others, longest]), np.concatenate([weights, np.ones(LONGEST_ROWS)])
+
+
+def _jackknives(
+    layers: list[Array], diagonals: np.ndarray, chosen: np.ndarray
+) -> tuple[KernelJackknife, KernelJackknife]:
+    """Of the Gram matrices, and of those centred without their diagonal, as unbiased HSIC does."""
+    count, like = diagonals.shape[1], layers[0]
+    shifts = (diagonals - diagonals.sum(axis=1, keepdims=True) / (2 * count - 2)) / (count - 2)
+    shifts = beside(like, shifts.astype(np.float32))
+    plain, unbiased = KernelJackknife(count), KernelJackknife(count)
+    for rows in np.array_split(chosen, -(-len(chosen) // kernels.strip_height(layers))):
+        strip = kernels.linear_strip(layers, beside(like, rows))
+        plain.add(rows, strip)
+        strip += shifts[:, None, :]
+        strip += shifts[:, beside(like, rows), None]
+        strip[:, list(range(len(rows))), rows.tolist()] = 0
+        unbiased.add(rows, strip)
+        del strip  # before the next is made beside it
+    return plain, unbiased

@@ -2,7 +2,7 @@
 which looks at larger and larger scales. Trust the dimension where the curve is flat.
 
 The samples are split into 1, 2, 4, ... disjoint parts, and the estimate is averaged over the parts
-(Facco et al., 2017). The column `samples` gives the size of a part. Chance levels and intervals are
+(Facco et al., 2017). The column `samples` gives the size of a part. Chance levels are
 those of `twonn`.
 """
 
@@ -14,7 +14,7 @@ from layerscope.metrics import twonn
 from layerscope.metrics.interface.declaration import AtLastCheckpoint, Figure, Metric, TwoNNSettings
 from layerscope.metrics.interface.view import Row, View, attempt, per_layer, row
 from layerscope.numerics.arrays import Array, beside, standardized
-from layerscope.numerics.intervals import Estimate
+from layerscope.numerics.intervals import FEWEST, Estimate, Margin, mean_of
 from layerscope.numerics.neighbours import distinct_rows
 
 
@@ -57,7 +57,11 @@ def measure(view: View, standardize: bool) -> Iterator[Row]:
     return per_layer(view.layers, ["dimension_scale"], rows)
 
 
-def averaged(parts: list[Array], with_chance: bool) -> Estimate:
-    each = [twonn.estimate(part, with_chance and not i) for i, part in enumerate(parts)]
-    margin = np.sqrt(np.sum([((one.high - one.low) / 2) ** 2 for one in each])) / len(each)
-    return Estimate.around(float(np.mean([one.value for one in each])), margin, each[0].chance)
+def averaged(parts: list[Array], intervals: bool) -> Estimate:
+    if len(parts) >= FEWEST:  # the parts are independent, and enough to show their own spread
+        each = [twonn.estimate(part, intervals and not i) for i, part in enumerate(parts)]
+        found = mean_of(np.array([one.value for one in each]), each[0].chance)
+        return found if intervals else Estimate(found.value)
+    value, low, high, chance = np.array([twonn.estimate(part, intervals)[:4] for part in parts]).T
+    margin = Margin(*(np.linalg.norm(reach) / len(parts) for reach in (value - low, high - value)))
+    return Estimate.around(value.mean(), margin, chance.mean())

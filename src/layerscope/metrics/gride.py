@@ -8,8 +8,7 @@ density
     d (mu^d - 1)^(n - 1) / (mu^((2n - 1) d + 1) B(n, n)).
 
 The chance level is the estimate after each feature is shuffled across samples, which keeps the
-values and removes the structure. The interval accounts for the correlation between neighbouring
-samples.
+values and removes the structure.
 """
 
 import math
@@ -21,7 +20,7 @@ from scipy.optimize import brentq
 
 from layerscope.metrics.interface.declaration import Metric, MetricSettings, layer_figures
 from layerscope.metrics.interface.view import Row, View, per_layer, row
-from layerscope.numerics.dimension import dimension, linked_error
+from layerscope.numerics.dimension import dimension
 
 
 class Settings(MetricSettings):
@@ -40,15 +39,12 @@ def measure(view: View, order: int) -> Iterator[Row]:
     )
 
 
-def fit(distances: np.ndarray, index: np.ndarray) -> tuple[float, float]:
+def fit(distances: np.ndarray) -> float:
     n = distances.shape[1] // 2
     log_mu = np.log(distances[:, -1] / distances[:, n - 1]).clip(1e-14)
 
-    def scores(d: float) -> np.ndarray:
-        return 1 / d + (n - 1) * log_mu / -np.expm1(-d * log_mu) - (2 * n - 1) * log_mu
+    def score(inverse: float) -> float:
+        """The slope of the log-likelihood, which is nearly linear in 1 / d."""
+        return inverse + (log_mu * ((n - 1) / -np.expm1(-log_mu / inverse) - 2 * n + 1)).mean()
 
-    if scores(1e6).mean() > 0:
-        return math.inf, math.nan
-    d = 1 / brentq(lambda inverse: scores(1 / inverse).mean(), 1e-6, 1e6)  # nearly linear in 1 / d
-    slope = (scores(d * 0.999).mean() - scores(d * 1.001).mean()) / 0.002
-    return d, linked_error(scores(d) / slope, index)
+    return math.inf if score(1e-6) > 0 else 1 / brentq(score, 1e-6, 1e6)

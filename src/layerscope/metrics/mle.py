@@ -7,8 +7,7 @@ the mean of `log(r_k / r_j)` over its nearest neighbours j < k. The inverses are
 as MacKay and Ghahramani advise and scikit-dimension does.
 
 The chance level is the estimate after each feature is shuffled across samples, which keeps the
-values and removes the structure. The interval accounts for the correlation between neighbouring
-samples.
+values and removes the structure.
 """
 
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ import numpy as np
 
 from layerscope.metrics.interface.declaration import Metric, NeighbourSettings, layer_figures
 from layerscope.metrics.interface.view import Row, View, per_layer, row
-from layerscope.numerics.dimension import dimension, linked_error
+from layerscope.numerics.dimension import dimension
 
 METRIC = Metric(
     __name__, "layers", layer_figures("mle", mle="Maximum-likelihood dimension"), NeighbourSettings
@@ -30,6 +29,5 @@ def measure(view: View, neighbours: int) -> Iterator[Row]:
     )
 
 
-def fit(distances: np.ndarray, index: np.ndarray) -> tuple[float, float]:
-    inverses = np.log(distances[:, -1:] / distances[:, :-1]).mean(axis=1)
-    return 1 / inverses.mean(), linked_error(inverses / inverses.mean(), index)
+def fit(distances: np.ndarray) -> float:
+    return float(1 / np.log(distances[:, -1:] / distances[:, :-1]).mean())

@@ -2,8 +2,7 @@
 neighbours that both layers agree on, averaged over samples. The chance level is k / (N - 1).
 
 The measure is from Huh et al. (2024). They use cosine distance, and we use Euclidean distance.
-Distances that differ by less than float32's rounding count as ties. The interval accounts for the
-correlation between neighbouring samples.
+Distances that differ by less than float32's rounding count as ties.
 """
 
 from itertools import combinations
@@ -13,9 +12,9 @@ import numpy as np
 from layerscope.metrics.interface.declaration import Metric, NeighbourSettings, pair_figures
 from layerscope.metrics.interface.pairs import PairTable, per_pair
 from layerscope.metrics.interface.view import View
-from layerscope.numerics.dimension import linked_error
-from layerscope.numerics.intervals import Z95, Pairs
-from layerscope.numerics.neighbours import nearest
+from layerscope.numerics.arrays import Array
+from layerscope.numerics.intervals import Margin, Pairs, from_quarters
+from layerscope.numerics.neighbours import among, nearest, with_spares
 
 METRIC = Metric(
     __name__,
@@ -27,21 +26,25 @@ METRIC = Metric(
 
 
 def measure(view: View, neighbours: int) -> PairTable:
-    return per_pair(
-        view,
-        ["mutual_knn"],
-        lambda x: nearest(x, neighbours)[1],
-        compare,
-        held=lambda n, _: 8 * n * neighbours,
-    )
+    def search(x: Array) -> np.ndarray:
+        return nearest(x, with_spares(neighbours, len(x)) if view.intervals else neighbours)[1]
+
+    def compare(indices: list[np.ndarray]) -> list[Pairs]:
+        def on_part(rows: np.ndarray) -> np.ndarray:
+            return agreement([index[among(rows, index, neighbours)] for index in indices])
+
+        count, value = len(indices[0]), agreement([index[:, :neighbours] for index in indices])
+        margin = from_quarters(on_part, count) if view.intervals else Margin()
+        return [Pairs(value, margin, neighbours / (count - 1))]
+
+    return per_pair(view, ["mutual_knn"], search, compare, lambda n, _: 24 * n * neighbours)
 
 
-def compare(indices: list[np.ndarray]) -> list[Pairs]:
-    count, k = indices[0].shape
-    value, margin = np.eye(len(indices)), np.zeros((len(indices), len(indices)))
+def agreement(indices: list[np.ndarray]) -> np.ndarray:
+    """The share of common neighbours, for every two layers' lists of them."""
+    shares = np.eye(len(indices))
     for a, b in combinations(range(len(indices)), 2):
-        both = np.sort(np.hstack([indices[a], indices[b]]), axis=1)
-        shared = (both[:, 1:] == both[:, :-1]).sum(axis=1) / k
-        value[a, b] = value[b, a] = shared.mean()
-        margin[a, b] = margin[b, a] = Z95 * linked_error(shared, indices[a])
-    return [Pairs(value, margin, k / (count - 1))]
+        both = np.sort(np.hstack([indices[a], indices[b]]).astype(np.int32), axis=1)
+        common = np.count_nonzero(both[:, 1:] == both[:, :-1])
+        shares[a, b] = shares[b, a] = common / indices[a].size
+    return shares

@@ -8,7 +8,7 @@ down to 1, so there are three variants:
 
 An outlier is a sample more than ten times as long as the median one. The ratio is `(sum s^2)^2 /
 sum s^4` over the singular values s. The chance level is the value after every feature is shuffled
-across samples, computed in closed form. The interval is estimated with the influence function.
+across samples, computed in closed form.
 """
 
 from collections.abc import Iterator
@@ -17,10 +17,16 @@ import numpy as np
 
 from layerscope.metrics.interface.declaration import Metric, of_statistic
 from layerscope.metrics.interface.view import Row, View, per_layer, row
-from layerscope.numerics.arrays import Array, host, namespace, row_dots, single
-from layerscope.numerics.intervals import Z95, Estimate
+from layerscope.numerics.arrays import Array, double, host, namespace, row_dots, single
+from layerscope.numerics.intervals import Estimate, Margin, from_influence
 from layerscope.numerics.principal import is_wide, small_side
-from layerscope.numerics.variants import SUFFIXES, Variant, in_variants
+from layerscope.numerics.variants import (
+    DOUBTFUL,
+    SUFFIXES,
+    Variant,
+    has_doubtful_outliers,
+    in_variants,
+)
 
 METRIC = Metric(
     __name__,
@@ -43,7 +49,12 @@ NAME = "participation_ratio"
 
 def measure(view: View) -> Iterator[Row]:
     def rows(x: Array) -> Iterator[Row]:
-        return (row(NAME + suffix, found) for suffix, found in in_variants(x, estimate).items())
+        variants = in_variants(x, lambda variant: estimate(variant, len(x)))
+        if has_doubtful_outliers(x):
+            for suffix in SUFFIXES[:2]:
+                value, _, _, level, note, _ = variants[suffix]
+                variants[suffix] = Estimate.around(value, Margin(note=DOUBTFUL), level, note)
+        return (row(NAME + suffix, found) for suffix, found in variants.items())
 
     return per_layer(view.layers, [NAME + suffix for suffix in SUFFIXES], rows)
 
@@ -53,14 +64,18 @@ def ratio(gram: Array) -> float:
     return float(gram.trace() ** 2 / (gram * gram).sum())
 
 
-def estimate(variant: Variant) -> Estimate:
+def estimate(variant: Variant, samples: int) -> Estimate:
     gram = small_side(variant.x)
     value, x, gram = ratio(gram), single(variant.x), single(gram / gram.trace())
-    # Each sample's part in tr(G) and in |G|^2 gives its influence on the ratio.
-    in_trace = host(row_dots(x, x))
-    in_square = host(row_dots(gram, gram) if is_wide(x) else row_dots(x @ gram, x))
-    influence = 2 * value * (in_trace / in_trace.sum() - in_square / in_square.sum())
-    margin = Z95 * float(np.linalg.norm(influence))
+    in_trace = host(double(row_dots(x, x)))
+    in_trace /= in_trace.sum()
+    in_square = host(double(row_dots(gram, gram) if is_wide(x) else row_dots(x @ gram, x)))
+    in_square /= in_square.sum()
+    # Each sample's part in tr(G) and in |G|^2 gives the ratio without that sample.
+    without = (1 - in_trace) ** 2 / (1 - 2 * in_square + value * in_trace**2).clip(1e-12)
+    influence = np.zeros(samples)
+    influence[variant.rows] = -np.log(without.clip(1e-12))
+    margin = from_influence(influence).of_logarithm(value)
     return Estimate.around(value, margin, chance(variant.x), variant.note, (1, len(x)))
 
 

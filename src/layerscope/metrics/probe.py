@@ -5,7 +5,7 @@ cannot.
 The probe is a ridge classifier on z-scored features, with a penalty of `penalty` times N, scored by
 five-fold cross-validation. Duplicate samples, whose activations are identical in every layer, count
 once, so that labels do not leak between folds. The chance level is the accuracy with shuffled
-labels, and the interval is the Wilson score interval.
+labels. The interval is the Wilson score interval, widened for the luck of the training folds.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +15,7 @@ import numpy as np
 from layerscope.metrics.interface.declaration import Metric, ProbeSettings, of_statistic
 from layerscope.metrics.interface.view import Row, View, per_layer, row
 from layerscope.numerics.arrays import Array, beside, host, namespace, require_samples, standardized
-from layerscope.numerics.intervals import Estimate, proportion
+from layerscope.numerics.intervals import Estimate, accuracy_of
 from layerscope.numerics.neighbours import first_equal
 from layerscope.numerics.principal import narrowed
 
@@ -44,7 +44,7 @@ BLOCK = 2**22
 
 def measure(view: View, permutations: int, penalty: float) -> Iterator[Row]:
     def rows(x: Array, classes: np.ndarray, groups: np.ndarray | None) -> Iterator[Row]:
-        yield row("probe", accuracy(x, classes, permutations, penalty, groups))
+        yield row("probe", accuracy(x, classes, permutations, penalty, groups, view.intervals))
 
     return without_repeats(view, ["probe"], rows)
 
@@ -97,41 +97,82 @@ def accuracy(
     permutations: int,
     penalty: float,
     groups: np.ndarray | None = None,
+    intervals: bool = True,
 ) -> Estimate:
-    """Each fold's normal equations are those of all samples minus the fold's own. One solve serves
-    the true labels and many permutations of them."""
     require_samples(len(x), 2 * FOLDS, "a cross-validated probe")
-    xp, z, fold = namespace(x), narrowed(standardized(x)), folds(classes, groups)
+    probe = CrossValidation(x, classes, penalty, groups)
     rng, labellings = np.random.default_rng(0), np.tile(classes, (permutations + 1, 1))
-    held = [np.flatnonzero(fold == f) for f in range(FOLDS)]
-    for rows in held:  # permuting within folds keeps them stratified
+    for rows in probe.held:  # permuting within folds keeps them stratified
         labellings[1:, rows] = rng.permuted(labellings[1:, rows], axis=1)
-    parts = [z[beside(z, rows)] for rows in held]
-    count = classes.max() + 1
-    squares = [(part.T @ part, part.sum(axis=0)) for part in parts]
-    all_xx, all_x = (sum(terms) for terms in zip(*squares, strict=True))
-    ridge = beside(z, penalty * len(z) * np.eye(z.shape[1]))
-    right = []
-    for group in _slices(len(labellings), count * z.shape[1]):
-        sums = [
-            _class_sums(a, labellings[group, rows], count)
-            for a, rows in zip(parts, held, strict=True)
+    right = probe.right(labellings)
+    chance = right[1:].mean() if permutations else np.nan
+    if not intervals:
+        return Estimate(right[0].mean(), chance=chance)
+    # Each sample is scored once, and also helps to fit the other folds' classifiers. What that adds
+    # to the variance shows in how often two classifiers disagree that share no training sample.
+    first, second = probe.right_by_halves(classes)
+    from_training = np.mean(first != second) / 2 / max(right[0].var(), 1e-12)
+    return accuracy_of(right[0], chance, inflation=1 + min(from_training, 1))
+
+
+class CrossValidation:
+    """Ridge classifiers from the sums of each fold. One solve serves many labellings."""
+
+    def __init__(
+        self, x: Array, classes: np.ndarray, penalty: float, groups: np.ndarray | None
+    ) -> None:
+        z, fold = narrowed(standardized(x)), folds(classes, groups)
+        self.held = [np.flatnonzero(fold == f) for f in range(FOLDS)]
+        self._parts = [z[beside(z, rows)] for rows in self.held]
+        self._squares = [(part.T @ part, part.sum(axis=0)) for part in self._parts]
+        self._ridge = beside(z, penalty * len(z) * np.eye(z.shape[1]))
+        self._classes = classes.max() + 1
+
+    def right(self, labellings: np.ndarray) -> np.ndarray:
+        """Whether each sample gets its label from the other folds: labellings x samples."""
+        right = np.empty(labellings.shape, bool)
+        for group in _slices(len(labellings), self._classes * len(self._ridge)):
+            sums = self._label_sums(labellings[group])
+            for f, rows in enumerate(self.held):
+                [found] = self._predictions(sums, [g for g in range(FOLDS) if g != f], [f])
+                right[group, rows] = found == labellings[group, rows]
+        return right
+
+    def right_by_halves(self, classes: np.ndarray) -> np.ndarray:
+        """The same from the two folds before a sample's own, and the two after: 2 x samples."""
+        right, sums = np.empty((2, len(classes)), bool), self._label_sums(classes[None])
+        for f in range(FOLDS):
+            after, before = (f + 2) % FOLDS, (f - 1) % FOLDS
+            found = self._predictions(sums, [f, (f + 1) % FOLDS], [after, before])
+            for side, tested in enumerate((after, before)):
+                right[side, self.held[tested]] = found[side][0] == classes[self.held[tested]]
+        return right
+
+    def _label_sums(self, labellings: np.ndarray) -> list[tuple[Array, Array]]:
+        return [
+            _class_sums(part, labellings[:, rows], self._classes)
+            for part, rows in zip(self._parts, self.held, strict=True)
         ]
-        all_xy, all_y = (sum(terms) for terms in zip(*sums, strict=True))
-        hits = 0
-        for rows, part, (xx, x_sum), (xy, y_sum) in zip(held, parts, squares, sums, strict=True):
-            rest = len(z) - len(rows)
-            mean, y_sum = (all_x - x_sum) / rest, all_y - y_sum
-            covariance = all_xx - xx - xp.outer(mean, all_x - x_sum) + ridge
-            weights = xp.linalg.solve(covariance, all_xy - xy - xp.outer(mean, y_sum))
-            for block in _slices(len(rows), weights.shape[1]):
-                scores = (part[block] - mean) @ weights
-                scores += y_sum / rest
-                best = host(xp.argmax(scores.reshape(len(scores), -1, count), 2))
-                hits += (labellings[group, rows[block]] == best.T).sum(axis=1)
-        right.append(hits)
-    true, *shuffled = np.concatenate(right) / len(z)
-    return proportion(true, len(z), np.mean(shuffled) if permutations else np.nan)
+
+    def _predictions(
+        self, sums: list[tuple[Array, Array]], fitted: list[int], tested: list[int]
+    ) -> list[np.ndarray]:
+        """For each tested fold: labellings x its samples."""
+        terms = zip(*((*self._squares[f], *sums[f]) for f in fitted), strict=True)
+        xx, x_sum, xy, y_sum = map(sum, terms)
+        xp, count = namespace(xx), sum(len(self.held[f]) for f in fitted)
+        mean = x_sum / count
+        covariance = xx - xp.outer(mean, x_sum) + self._ridge
+        weights = xp.linalg.solve(covariance, xy - xp.outer(mean, y_sum))
+
+        def best(rows: Array) -> np.ndarray:
+            scores = (rows - mean) @ weights + y_sum / count
+            return host(xp.argmax(scores.reshape(len(rows), -1, self._classes), 2)).T
+
+        return [
+            np.hstack([best(part[block]) for block in _slices(len(part), weights.shape[1])])
+            for part in (self._parts[f] for f in tested)
+        ]
 
 
 def _slices(length: int, numbers_each: int) -> list[slice]:

@@ -4,8 +4,7 @@ is 1 if they can be recovered exactly. Unlike SVCCA, it counts a direction by it
 
 This is projection-weighted CCA (Morcos et al., 2018), on the subspaces that `svcca` keeps. Each
 canonical correlation is weighted by `sum_j |h . x_j|`, for its canonical variate h and the columns
-`x_j` of `layer_a`. The chance level is the value after the other layer's rows are shuffled. The
-interval is estimated from the differences between random halves of the samples.
+`x_j` of `layer_a`. The chance level is the value after the other layer's rows are shuffled.
 """
 
 from dataclasses import replace

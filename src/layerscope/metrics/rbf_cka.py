@@ -4,7 +4,7 @@ for none.
 
 The kernel is `exp(-|x_i - x_j|^2 / (2 sigma^2))`. Sigma is `bandwidth` times the median of all N x
 N distances, as in the notebook of Kornblith et al. (2019). The chance level is the exact mean over
-all orders of one layer's rows. The interval is estimated with the influence function.
+all orders of one layer's rows.
 """
 
 import numpy as np
@@ -26,6 +26,7 @@ from layerscope.numerics.arrays import (
     subset,
 )
 from layerscope.numerics.intervals import Pairs
+from layerscope.numerics.kernel_jackknife import dense_products
 
 
 class Settings(KernelSettings):
@@ -73,7 +74,7 @@ def _median(values: np.ndarray) -> float:
 
 
 def compare(centred_kernels: list[Array]) -> list[Pairs]:
-    products, margin = kernels.dense_products(centred_kernels)
+    products, margin = dense_products(centred_kernels)
     traces = np.array([float(double(k.diagonal()).sum()) for k in centred_kernels])
     chance = kernels.permutation_mean(traces, products, len(centred_kernels[0]))
     return [Pairs(kernels.cosines(products), margin, chance)]

@@ -3,8 +3,7 @@ by chance, and negative if the orders are opposed.
 
 This is representational similarity analysis (Kriegeskorte et al., 2008). In each layer, the
 dissimilarity of two samples is 1 minus the Pearson correlation of their vectors. The value is the
-Spearman correlation between the two layers' dissimilarities. The interval is estimated with the
-influence function.
+Spearman correlation between the two layers' dissimilarities.
 """
 
 import numpy as np
@@ -25,6 +24,7 @@ from layerscope.numerics.arrays import (
     uncentred,
 )
 from layerscope.numerics.intervals import Pairs
+from layerscope.numerics.kernel_jackknife import dense_products
 
 METRIC = Metric(
     __name__, "pairs", pair_figures("rsa", "RSA"), KernelSettings, within={"rsa": (-1, 1)}
@@ -65,5 +65,5 @@ def ranks(x: Array) -> Array:
 
 
 def compare(matrices: list[Array]) -> list[Pairs]:
-    products, margin = kernels.dense_products(matrices)
+    products, margin = dense_products(matrices)
     return [Pairs(kernels.cosines(products), margin, 0.0, within=(-1, 1))]

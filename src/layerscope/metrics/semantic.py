@@ -17,7 +17,6 @@ with shuffled labels.
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -33,9 +32,8 @@ from layerscope.metrics.interface.declaration import (
 )
 from layerscope.metrics.interface.view import Row, View, attempt, row
 from layerscope.numerics.arrays import Array, beside, centred, host
-from layerscope.numerics.dimension import linked_error
-from layerscope.numerics.intervals import FEWEST_TO_SPLIT, Z95, Estimate, mean_of, split_half_margin
-from layerscope.numerics.neighbours import distinct_rows, nearest
+from layerscope.numerics.intervals import Estimate, Margin, from_quarters, mean_of
+from layerscope.numerics.neighbours import among, distinct_rows, nearest, with_spares
 
 
 class Settings(NeighbourSettings):
@@ -73,27 +71,31 @@ def measure(view: View, neighbours: int, penalty: float) -> Iterator[Row]:
     def rows(x: Array, classes: np.ndarray, groups: np.ndarray | None) -> Iterator[Row]:
         y, rng = host(centred(x)), np.random.default_rng(0)
         shuffled = [rng.permutation(classes) for _ in range(PERMUTATIONS * view.intervals)]
-        yield row("probe", attempt(probe.accuracy, x, classes, len(shuffled), penalty, groups))
-        yield row("purity", attempt(purity, x, classes, neighbours))
+        options = len(shuffled), penalty, groups, view.intervals
+        yield row("probe", attempt(probe.accuracy, x, classes, *options))
+        yield row("purity", attempt(purity, x, classes, neighbours, view.intervals))
         yield row("label_alignment", attempt(alignment, x, classes, view.intervals))
-        margins: Any = np.full(len(SCATTER), np.nan)
-        chances = margins
-        if view.intervals and len(y) >= FEWEST_TO_SPLIT:
-            margins = split_half_margin(lambda part: scatter(y[part], classes[part]), len(y))
+        values, margins, chances = scatter(y, classes), Margin(), np.full(len(SCATTER), np.nan)
+        if view.intervals:
+            margins = from_quarters(
+                lambda part: np.log(scatter(y[part], classes[part]).clip(1e-300)), len(y)
+            ).of_logarithm(values)
             chances = np.mean([scatter(y, other) for other in shuffled], axis=0)
-        for i, (name, value) in enumerate(zip(SCATTER, scatter(y, classes), strict=True)):
+        for i, (name, value) in enumerate(zip(SCATTER, values, strict=True)):
             note = "nothing varies within a class" if math.isnan(value) else ""
-            yield row(name, Estimate.around(value, margins[i], chances[i], note, (0, math.inf)))
+            yield row(name, Estimate.around(value, margins.at(i), chances[i], note, (0, math.inf)))
         yield row("class_dimension", attempt(class_dimension, x, classes, shuffled[:1]))
 
     return probe.without_repeats(view, STATISTICS, rows)
 
 
-def purity(x: Array, classes: np.ndarray, neighbours: int) -> Estimate:
-    index, sizes = nearest(x, neighbours)[1], np.bincount(classes)
-    shares = (classes[index] == classes[:, None]).mean(axis=1)
+def purity(x: Array, classes: np.ndarray, neighbours: int, intervals: bool) -> Estimate:
+    index = nearest(x, with_spares(neighbours, len(x)) if intervals else neighbours)[1]
+    same, sizes, margin = classes[index] == classes[:, None], np.bincount(classes), Margin()
+    if intervals:
+        margin = from_quarters(lambda rows: same[among(rows, index, neighbours)].mean(), len(x))
     chance = float(sizes @ (sizes - 1)) / (len(x) * (len(x) - 1))
-    return Estimate.around(shares.mean(), Z95 * linked_error(shares, index), chance, within=(0, 1))
+    return Estimate.around(same[:, :neighbours].mean(), margin, chance, within=(0, 1))
 
 
 def alignment(x: Array, classes: np.ndarray, intervals: bool) -> Estimate:

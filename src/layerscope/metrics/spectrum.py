@@ -13,9 +13,8 @@ With p the share of the variance in each principal component that has any:
     variance_share       p itself, at some of the ranks
 
 These follow TGO-I, the paper that TGO-II builds on. Each chance level is the value after every
-feature is shuffled across samples. The intervals are estimated with the influence function. Rows
-whose pooling is `tokens` give the same statistics with each token treated as a sample, and have no
-intervals.
+feature is shuffled across samples. Rows whose pooling is `tokens` give the same statistics with
+each token treated as a sample, and have no intervals.
 """
 
 import math
@@ -27,7 +26,7 @@ from layerscope.errors import Undefined
 from layerscope.metrics.interface.declaration import Figure, Metric, layer_figures
 from layerscope.metrics.interface.view import Row, View, per_layer, row
 from layerscope.numerics.arrays import Array, centred, shuffled_features
-from layerscope.numerics.intervals import Estimate
+from layerscope.numerics.intervals import Estimate, Margin
 from layerscope.numerics.principal import energies, principal
 from layerscope.numerics.spectra import SUMMARIES, margins, summary
 
@@ -47,6 +46,11 @@ METRIC = Metric(
 )
 
 SHARES_KEPT = 48
+RANGES = dict.fromkeys(SUMMARIES, (1, math.inf)) | {
+    "entropy": (0, math.inf),
+    "anisotropy": (0, 1),
+    "flatness": (0, 1),
+}
 
 
 def measure(view: View) -> Iterator[Row]:
@@ -74,12 +78,11 @@ def measure_tokens(moments: Mapping[str, Mapping[str, np.ndarray]]) -> Iterator[
 
 
 def describe(
-    values: np.ndarray, margin: Mapping[str, float] | None = None, chance: np.ndarray | None = None
+    values: np.ndarray, margin: Mapping[str, Margin] | None = None, chance: np.ndarray | None = None
 ) -> Iterator[Row]:
     for name in SUMMARIES:
         level = math.nan if chance is None else summary(name, chance)
-        yield row(
-            name, Estimate.around(summary(name, values), (margin or {}).get(name, math.nan), level)
-        )
+        around = (margin or {}).get(name, Margin())
+        yield row(name, Estimate.around(summary(name, values), around, level, within=RANGES[name]))
     for rank in np.unique(np.geomspace(1, len(values), SHARES_KEPT).round().astype(int)).tolist():
         yield row("variance_share", values[rank - 1] / values.sum(), rank=rank)

@@ -4,6 +4,8 @@ CKA of a layer with itself at another checkpoint, so 1 means unchanged, and lowe
     stability          between `checkpoint` and `checkpoint_b`
     stability_to_last  between each checkpoint and the last
     first_to_last      between the first checkpoint and the last
+    first_to_last_debiased
+                       the same with debiased CKA, which says which layer changed more
     settles_at         the first checkpoint from which the CKA with the last stays at 0.95 or more
 
 Chance levels and intervals are those of `cka`. The interval of `settles_at` comes from applying the
@@ -33,7 +35,13 @@ METRIC = Metric(
     __name__,
     "series",
     (
-        close_up(by_layer("movement", first_to_last="CKA of first and last checkpoint")),
+        close_up(
+            by_layer(
+                "movement",
+                first_to_last="CKA of first and last checkpoint",
+                first_to_last_debiased="Debiased CKA",
+            )
+        ),
         close_up(
             by_checkpoint("stability_by_epoch", stability_to_last="CKA with the last checkpoint")
         ),
@@ -63,6 +71,8 @@ def measure(views: Mapping[int, View]) -> Iterator[Row]:
             to_last.append(found)
             yield row("stability_to_last", found, layer=layer, checkpoint=number)
         yield row("first_to_last", to_last[0], layer=layer, checkpoint=numbers[-1])
+        debiased = table.estimate("cka_debiased", 0, len(numbers) - 1)
+        yield row("first_to_last_debiased", debiased, layer=layer, checkpoint=numbers[-1])
         yield row("settles_at", settling(numbers, to_last), layer=layer, checkpoint=numbers[-1])
 
 

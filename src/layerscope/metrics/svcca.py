@@ -8,8 +8,7 @@ The value is the mean of the min(k1, k2) canonical correlations between the two 
 of the TGO-II paper also cuts both sides to the smaller k, which we do not.
 
 If k1 + k2 exceeds N - 1, some correlations are 1 by construction, and the value is undefined. The
-chance level is the mean for two random subspaces of the same sizes. The interval is estimated from
-the differences between random halves of the samples.
+chance level is the mean for two random subspaces of the same sizes.
 """
 
 from functools import cache

@@ -23,7 +23,8 @@ import numpy as np
 from layerscope.errors import Undefined
 from layerscope.metrics.interface.declaration import Figure, Metric, MetricSettings, layer_figures
 from layerscope.metrics.interface.view import Row, per_layer, row
-from layerscope.numerics.intervals import Estimate
+from layerscope.numerics.error_patterns import as_letters
+from layerscope.numerics.intervals import Estimate, Margin
 
 
 class Settings(MetricSettings):
@@ -57,7 +58,13 @@ def measure(moments: Mapping[str, Mapping[str, np.ndarray]], center: str) -> Ite
         for name in STATISTICS:
             value, margin, chance = stored[f"{center}/{name}"]
             note = "the tokens do not vary" if math.isnan(value) else ""
-            yield row(name, Estimate.around(value, margin, chance, note, (0, 1)), center=center)
+            left_out = stored.get(f"{center}/{name}_left_out", np.zeros(1))  # not in older files
+            margins = Margin(margin, margin, as_letters(left_out.mean() - left_out))
+            yield row(
+                name,
+                Estimate.around(value, margins, chance, note, (0, 1)),
+                center=center,
+            )
 
     if any(f"{center}/coupling" in stored for stored in moments.values()):
         yield from per_layer(moments, STATISTICS, rows)

@@ -12,8 +12,7 @@ under a thousandth of the usual distance between neighbours. The code of the TGO
 the features first, which can double the estimate; `standardize` does the same.
 
 The chance level is the estimate after each feature is shuffled across samples, which keeps the
-values and removes the structure. The interval accounts for the correlation between neighbouring
-samples.
+values and removes the structure.
 """
 
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ import numpy as np
 from layerscope.metrics.interface.declaration import Metric, TwoNNSettings, layer_figures
 from layerscope.metrics.interface.view import Row, View, per_layer, row
 from layerscope.numerics.arrays import Array, standardized
-from layerscope.numerics.dimension import dimension, linked_error
+from layerscope.numerics.dimension import dimension
 from layerscope.numerics.intervals import Estimate
 
 METRIC = Metric(__name__, "layers", layer_figures("twonn", twonn="TwoNN dimension"), TwoNNSettings)
@@ -36,17 +35,25 @@ def measure(view: View, standardize: bool) -> Iterator[Row]:
     return per_layer(view.layers, ["twonn"], rows)
 
 
-def estimate(x: Array, with_chance: bool = False) -> Estimate:
-    return dimension(x, 2, fit, with_chance)
+def estimate(x: Array, intervals: bool = False) -> Estimate:
+    return dimension(x, 2, fit, intervals, influence)
 
 
-def fit(distances: np.ndarray, index: np.ndarray) -> tuple[float, float]:
-    count, kept = len(distances), int(0.9 * len(distances))
+def fit(distances: np.ndarray) -> float:
+    x, y = _line(np.sort(np.log(distances[:, 1] / distances[:, 0])))
+    return float(x @ y / (x @ x))
+
+
+def influence(distances: np.ndarray) -> np.ndarray:
+    """Adding a sample lowers each sorted ratio above its own by one gap, which tilts the line."""
     log_mu = np.log(distances[:, 1] / distances[:, 0])
-    order = np.argsort(log_mu)
-    x, y = log_mu[order[:kept]], -np.log1p(-np.arange(1, kept + 1) / count)
-    # Under the model, log(mu) is exponential. A point at its quantile t then moves the fit in
-    # proportion to the integral of s from 0 to t, up to where the fit stops.
-    influence = np.full(count, y[-1] ** 2 / 2)
-    influence[order[:kept]] = y**2 / 2
-    return float(x @ y / (x @ x)), linked_error(influence / (y @ y / count), index)
+    order, found = np.argsort(log_mu), np.zeros(len(log_mu))
+    x, y = _line(log_mu[order])
+    tilts = (y / (x @ y) - 2 * x / (x @ x)) * np.diff(log_mu[order[: len(x) + 1]])
+    found[order[: len(x)]] = -np.cumsum(tilts[::-1])[::-1]
+    return found
+
+
+def _line(sorted_log_mu: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    count, kept = len(sorted_log_mu), int(0.9 * len(sorted_log_mu))
+    return sorted_log_mu[:kept], -np.log1p(-np.arange(1, kept + 1) / count)

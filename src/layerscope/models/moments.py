@@ -133,15 +133,23 @@ class TokenMoments:
             arrays[f"{center}/covariance"] = (
                 ((fixed[0] + residual[0]) / (width - 1)).float().cpu().numpy()
             )
-            arrays[f"{center}/coupling"] = _summary(
-                fixed + residual, fixed[0] + independent, (crossed + mixed + mixed.T) / count
+            arrays |= _summary(
+                f"{center}/coupling",
+                fixed + residual,
+                fixed[0] + independent,
+                (crossed + mixed + mixed.T) / count,
             )
-            arrays[f"{center}/coupling_residual"] = _summary(residual, independent, crossed / count)
+            arrays |= _summary(
+                f"{center}/coupling_residual", residual, independent, crossed / count
+            )
         return arrays
 
 
-def _summary(matrices: torch.Tensor, by_chance: torch.Tensor, variance: torch.Tensor) -> np.ndarray:
+def _summary(
+    name: str, matrices: torch.Tensor, by_chance: torch.Tensor, variance: torch.Tensor
+) -> Arrays:
     """Coupling, its margin, and its mean if each position came from a different image."""
     values = coupling(matrices).cpu().numpy()
     chance = coupling(expected_magnitude(by_chance, variance.sqrt().fill_diagonal_(0)))
-    return np.array([values[0], jackknife_margin(values[1:]), float(chance)])
+    found = np.array([values[0], jackknife_margin(values[1:]), float(chance)])
+    return {name: found, f"{name}_left_out": values[1:]}

@@ -4,18 +4,16 @@ A kernel matrix is only ever formed a strip of rows at a time. Products run in f
 sums, and those are added in float64.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import combinations_with_replacement
 
 import numpy as np
 
 from layerscope.numerics.arrays import Array, double, host, namespace
-from layerscope.numerics.intervals import Z95
 from layerscope.numerics.parallel import side_by_side
 
 STRIP_ROWS = 128
 STRIP_BYTES = 2**27
-MOMENT_COLUMNS = 2048
 CHUNK_ROWS = 4096
 
 
@@ -74,60 +72,6 @@ def _by_features(layers: Sequence[Array]) -> np.ndarray:
 def cosines(products: np.ndarray) -> np.ndarray:
     lengths = np.sqrt(np.diag(products))
     return products / np.outer(lengths, lengths)
-
-
-def products_with_margin(
-    strips: Iterable[tuple[np.ndarray, Array]], count: int, products: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The products of centred kernels, and half the width of a 95% interval for their cosines.
-
-    `strips` yields row indices and those rows of every kernel. They cover all `count` samples,
-    or a random part of them if the kernels' `products` are given.
-
-    For unit kernels k and l with cosine c, the pair (i, j) adds h = k l - c (k^2 + l^2) / 2 to
-    the error. The jackknife sums h over a sample's row and column. It counts the variance that
-    belongs to single pairs twice, and that part dominates when similarity is weak, so one copy
-    is taken away again (Efron and Stein, 1981).
-    """
-    sums, diagonals, higher = [], [], None
-    for rows, strip in strips:
-        own = slice(None), list(range(len(rows))), rows.tolist()
-        sums.append(row_products(strip, strip))
-        diagonals.append(host(double(strip[own])).T)
-        if higher is None:  # a part of one strip holds pairs enough for these means
-            strip[own] = 0
-            pairs = double(strip[:, :, :: -(-count // MOMENT_COLUMNS)])
-            squares, weight = pairs * pairs, count / pairs.shape[2]
-            higher = [
-                weight * row_products(*ab).mean(axis=0)
-                for ab in ((squares, squares), (squares * pairs, pairs))
-            ]
-        del strip  # before the next is made beside it
-    assert higher is not None
-    by_row, diagonal = np.concatenate(sums), np.concatenate(diagonals)
-    products = by_row.sum(axis=0) if products is None else products
-    cosine, energy = cosines(products), np.diag(products)
-    scale = np.sqrt(np.outer(energy, energy))
-
-    terms = (2 * by_row - diagonal[:, :, None] * diagonal[:, None, :]) / scale
-    alone = np.einsum("ill->il", terms)
-    influence = terms - cosine / 2 * (alone[:, :, None] + alone[:, None, :])
-    jackknife = count * influence.var(axis=0)
-
-    k2l2, k3l = higher[0] / scale**2, higher[1] / (scale * energy[:, None])
-    k4 = np.diag(k2l2)
-    h2 = k2l2 - cosine * (k3l + k3l.T) + cosine**2 / 4 * (k4[:, None] + 2 * k2l2 + k4)
-    of_pairs = 2 * count * h2.clip(0)
-    variance = np.maximum(jackknife - of_pairs, of_pairs)
-    return products, Z95 * np.sqrt(variance)
-
-
-def dense_products(kernels: Sequence[Array]) -> tuple[np.ndarray, np.ndarray]:
-    """`products_with_margin` for centred kernels that are held whole."""
-    count, stack = len(kernels[0]), namespace(kernels[0]).stack
-    parts = np.array_split(np.arange(count), -(-count // STRIP_ROWS))
-    strips = ((rows, stack([k[rows[0] : rows[-1] + 1] for k in kernels])) for rows in parts)
-    return products_with_margin(strips, count)
 
 
 def permutation_mean(traces: np.ndarray, products: np.ndarray, count: int) -> np.ndarray:

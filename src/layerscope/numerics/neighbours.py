@@ -68,6 +68,24 @@ def nearest(x: Array, k: int) -> tuple[np.ndarray, np.ndarray]:
     return np.sqrt(np.take_along_axis(halves, order, 1)), np.take_along_axis(index, order, 1)
 
 
+def with_spares(k: int, count: int) -> int:
+    """How many neighbours to find, so that k are nearly always left without a quarter of them."""
+    return max(min(2 * k + 4, count - 1), k)
+
+
+def among(rows: np.ndarray, index: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where, in the lists of neighbours, these rows have their k nearest among themselves.
+
+    A list that holds too few of them keeps its furthest others too.
+    """
+    is_in = np.zeros(len(index), bool)
+    is_in[rows] = True
+    kept = is_in[index[rows]]
+    lacking = k - kept.sum(axis=1, keepdims=True)
+    kept |= (~kept)[:, ::-1].cumsum(axis=1)[:, ::-1] <= lacking
+    return rows[:, None], np.nonzero(kept & (kept.cumsum(axis=1) <= k))[1].reshape(-1, k)
+
+
 def _candidates(y: Array, norms: Array, k: int) -> tuple[np.ndarray, np.ndarray]:
     """Each row's k least bounds. A tile of the symmetric matrix serves its rows and its columns."""
     xp, count = namespace(y), len(y)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from layerscope.numerics.arrays import Array, beside, centred, host, require_samples, row_dots
-from layerscope.numerics.intervals import Pairs, split_half_margin
+from layerscope.numerics.intervals import Margin, Pairs, from_quarters
 from layerscope.numerics.principal import principal
 
 Compare = Callable[[list["Subspace"]], np.ndarray]
@@ -63,19 +63,18 @@ class Truncation:
         }
         if not self.intervals:
             return Pairs(value, notes=notes)
-        halves = 2 * needed <= count
-        for a, b in np.argwhere(~halves):
-            notes.setdefault((a, b), f"an interval needs at least {2 * needed[a, b]} samples")
-        margin = np.full(value.shape, np.nan)
-        if halves.any():
-            margin[halves] = split_half_margin(
-                lambda rows: compare([self._part(space, rows) for space in spaces]), count
-            )[halves]
-        level = np.where(needed <= count, chances(spaces), np.nan)
-        # Above chance, part of the error comes from which directions make the cut, and that part
-        # falls more slowly than 1 / N. Simulation puts the variance there near N^-1/2.
-        signal = (1 - (level / value.clip(1e-9)) ** 2).clip(0)
-        return Pairs(value, margin * 2 ** (signal / 4), level, notes)
+        least = 2 * needed  # with fewer, the parts come close to overlapping by construction
+        for a, b in np.argwhere(least > count):
+            notes.setdefault((a, b), f"an interval needs at least {least[a, b]} samples")
+
+        def on_part(rows: np.ndarray) -> np.ndarray:
+            values = compare([self._part(space, rows) for space in spaces])
+            return np.where(least <= count, values, np.nan)
+
+        margin = Margin()
+        if (least <= count).any():
+            margin = from_quarters(on_part, count)
+        return Pairs(value, margin, np.where(needed <= count, chances(spaces), np.nan), notes)
 
     def _part(self, space: Subspace, rows: np.ndarray) -> Subspace:
         assert space.energy is not None

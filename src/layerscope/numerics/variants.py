@@ -5,10 +5,19 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from layerscope.numerics.arrays import Array, beside, centred, is_outlier, uncentred
+from layerscope.numerics.arrays import (
+    OUTLIER_LENGTH,
+    Array,
+    beside,
+    centred,
+    host,
+    is_outlier,
+    uncentred,
+)
 
 T = TypeVar("T")
 SUFFIXES = ("", "_trimmed", "_raw")
+DOUBTFUL = "no interval: several samples lie at the limit for outliers"
 
 
 class Variant(NamedTuple):
@@ -16,6 +25,13 @@ class Variant(NamedTuple):
     rows: np.ndarray
     note: str = ""
     is_centred: bool = False
+
+
+def has_doubtful_outliers(x: Array) -> bool:
+    """Whether several samples lie so near the limit that other samples would move it past them."""
+    lengths = np.linalg.norm(host(x), axis=1)
+    limit = OUTLIER_LENGTH * np.median(lengths)
+    return bool(np.count_nonzero(np.abs(lengths - limit) < limit / 5) > 1)
 
 
 def in_variants(x: Array, compute: Callable[[Variant], T]) -> dict[str, T]:

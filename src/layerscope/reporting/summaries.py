@@ -6,9 +6,9 @@ import pandas as pd
 
 from layerscope.errors import CONSTANT, OUTLIER, Undefined
 from layerscope.layers import blocks, by_depth
+from layerscope.reporting.paired import group_means
 
 MOMENT = ["seed", "checkpoint", "unit", "pooling"]
-NUMBERS = ["value", "low", "high", "chance"]
 
 
 def of(table: pd.DataFrame, statistic: str) -> pd.DataFrame:
@@ -80,14 +80,12 @@ def _steady(rows: pd.DataFrame) -> pd.Series:
 
 
 def block_mean(table: pd.DataFrame) -> pd.DataFrame:
-    """The mean over the same blocks at each checkpoint. One that dropped out would fake a trend.
-
-    Its interval averages the bounds, which assumes that the blocks' errors are fully correlated.
-    """
+    """The mean over the same blocks at each checkpoint. One that dropped out would fake a trend."""
     rows = of_blocks(table)
-    groups = rows[_steady(rows)].groupby(MOMENT, dropna=False, sort=False)[NUMBERS]
-    complete = groups.count().eq(groups.size(), axis=0)
-    return groups.mean().where(complete).reset_index()
+    rows = rows[_steady(rows)]
+    groups = rows.groupby(MOMENT, dropna=False, sort=False).ngroup().to_numpy()
+    moments = rows[MOMENT].drop_duplicates().reset_index(drop=True)
+    return moments.join(group_means(rows, groups))
 
 
 def left_out(table: pd.DataFrame) -> str:

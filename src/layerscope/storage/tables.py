@@ -14,13 +14,14 @@ from layerscope.storage.files import atomic
 
 KEYS = ["seed", "checkpoint", "unit", "pooling"]
 LAYERS = ["layer", "layer_a", "layer_b"]
-VALUES = ["statistic", "value", "low", "high", "chance", "note"]
+VALUES = ["statistic", "value", "low", "high", "chance", "note", "error_pattern"]
 TEXTS = [
     "unit",
     "pooling",
     *LAYERS,
     "statistic",
     "note",
+    "error_pattern",
     "pairing",
     "label",
     "sample_id",

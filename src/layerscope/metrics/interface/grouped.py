@@ -1,7 +1,7 @@
 """Intervals for rows that come in groups, as the tokens of one text do.
 
 A metric's own interval takes its rows to be independent, and so is too narrow for these. Here the
-metric is computed again on disjoint halves of the groups.
+metric is computed again with each quarter of the groups left out.
 """
 
 import math
@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from layerscope.metrics.interface.view import Row, View
-from layerscope.numerics.intervals import FEWEST_TO_SPLIT, split_half_margin
+from layerscope.numerics.intervals import FEWEST, Estimate, Margin, from_quarters
 
-RESULTS = "value", "low", "high", "chance", "note"
 Source = View | Mapping[Any, View]
 
 
@@ -38,25 +37,21 @@ def by_groups(
         def part(view: View) -> View:
             return replace(view.take(np.flatnonzero(np.isin(groups, chosen))), intervals=False)
 
-        half = part(source) if isinstance(source, View) else {n: part(v) for n, v in source.items()}
-        found = {_key(row): row["value"] for row in measure(half)}
+        rest = part(source) if isinstance(source, View) else {n: part(v) for n, v in source.items()}
+        found = {_key(row): row["value"] for row in measure(rest)}
         return [found.get(key, math.nan) for key in uncertain]
 
-    margins, why = np.full(len(uncertain), math.nan), ""
-    if groups.max() + 1 < FEWEST_TO_SPLIT:
-        why = f"an interval needs the tokens of at least {FEWEST_TO_SPLIT} samples"
+    margins = Margin()
+    if groups.max() + 1 < FEWEST:
+        margins = Margin(note=f"an interval needs the tokens of at least {FEWEST} samples")
     elif uncertain and first.intervals:
-        margins = split_half_margin(of_groups, groups.max() + 1)
-        why = "no interval: it has no value on half of the samples"
-    for row, margin in zip(uncertain.values(), margins.tolist(), strict=True):
-        ends = row["value"] - margin, row["value"] + margin
-        row["low"], row["high"] = np.clip(
-            ends, *within.get(row["statistic"], (None, None))
-        ).tolist()
-        if math.isnan(margin):
-            row["note"] = "; ".join(filter(None, [row["note"], why]))
+        margins = from_quarters(of_groups, groups.max() + 1)
+    for place, row in enumerate(uncertain.values()):
+        limits = within.get(row["statistic"], (-math.inf, math.inf))
+        found = Estimate.around(row["value"], margins.at(place), row["chance"], row["note"], limits)
+        row |= found._asdict()
     return rows
 
 
 def _key(row: Row) -> tuple[Any, ...]:
-    return tuple(value for name, value in row.items() if name not in RESULTS)
+    return tuple(value for name, value in row.items() if name not in Estimate._fields)

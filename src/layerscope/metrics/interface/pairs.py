@@ -22,11 +22,15 @@ class PairTable:
         self.layers, size = list(layers), len(layers)
         self.numbers = {name: np.full((size, size, 4), np.nan) for name in statistics}
         self.notes = {name: np.full((size, size), "", object) for name in statistics}
+        self.patterns = {name: np.full((size, size), "", object) for name in statistics}
 
     def enter(self, layers: Iterable[str], results: Sequence[Pairs]) -> None:
         places = [self.layers.index(name) for name in layers]
         for statistic, found in zip(self.numbers, results, strict=True):
-            self.numbers[statistic][np.ix_(places, places)] = found.numbers
+            cells = np.ix_(places, places)
+            self.numbers[statistic][cells] = found.numbers
+            self.notes[statistic][cells] = found.margin.note
+            self.patterns[statistic][cells] = found.margin.error_pattern
             for (a, b), note in found.notes.items():
                 self.notes[statistic][places[a], places[b]] = note
 
@@ -37,7 +41,12 @@ class PairTable:
 
     def estimate(self, statistic: str, a: int, b: int) -> Estimate:
         value, low, high, chance = self.numbers[statistic][a, b].tolist()
-        return Estimate(value, low, high, chance, self.notes[statistic][a, b])
+        texts = self.notes[statistic][a, b], self.patterns[statistic][a, b]
+        return Estimate(value, low, high, chance, *texts)
+
+    def set(self, statistic: str, a: int, b: int, found: Estimate) -> None:
+        self.numbers[statistic][a, b] = found[:4]
+        self.notes[statistic][a, b], self.patterns[statistic][a, b] = found[4:]
 
     def between(self, first: Mapping[int, str], second: Mapping[int, str]) -> Iterator[Row]:
         """The rows of the layers at these places, under these names."""

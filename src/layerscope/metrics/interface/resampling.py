@@ -1,7 +1,7 @@
 """An interval and a chance level for any function of one layer or two, by calling it again.
 
-The interval comes from the function's values on disjoint halves of the samples. The chance level
-is its mean value after the structure that it could measure is destroyed.
+The interval comes from its values with each quarter of the samples left out. The chance level is
+its mean value after the structure that it could measure is destroyed.
 """
 
 import math
@@ -18,7 +18,7 @@ from layerscope.metrics.interface.declaration import Kind
 from layerscope.metrics.interface.pairs import PairTable
 from layerscope.metrics.interface.view import Row, View, attempt, row
 from layerscope.numerics.arrays import host, require_samples, shuffled_features
-from layerscope.numerics.intervals import FEWEST_TO_SPLIT, Estimate, split_half_margin
+from layerscope.numerics.intervals import NONE_ON_PARTS, Estimate, Margin, from_quarters
 
 SHUFFLES = 4
 Function = Callable[..., Any]
@@ -68,7 +68,7 @@ def as_metric(function: Function, name: str, kind: Kind, labelled: bool) -> Func
             found = attempt(
                 _estimate, call, name, view, view.layers[names[a]], view.layers[names[b]]
             )
-            table.numbers[name][a, b], table.notes[name][a, b] = found[:4], found.note
+            table.set(name, a, b, found)
         return table
 
     return of_layers if kind == "layers" else of_pairs
@@ -103,12 +103,8 @@ def _estimate(function: Function, name: str, view: View, *given: Any) -> Estimat
     if not view.intervals:
         return Estimate(value)
     chance = sum(on(*shuffled()) for _ in range(SHUFFLES)) / SHUFFLES
-    if count < FEWEST_TO_SPLIT:
-        note = f"an interval needs at least {FEWEST_TO_SPLIT} samples"
-        return Estimate(value, chance=chance, note=note)
     try:
-        margin = float(split_half_margin(lambda rows: on(*(each[rows] for each in arrays)), count))
+        margin = from_quarters(lambda rows: on(*(each[rows] for each in arrays)), count)
     except (ValueError, IndexError, ArithmeticError):  # such as more neighbours than samples
-        margin = math.nan
-    note = "" if math.isfinite(margin) else "no interval: it has no value on half of the samples"
-    return Estimate.around(value, margin if not note else math.nan, chance, note)
+        margin = Margin(note=NONE_ON_PARTS)
+    return Estimate.around(value, margin, chance)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from layerscope.metrics.interface.view import Row, row
-from layerscope.numerics.intervals import Estimate, mean_of
+from layerscope.numerics.intervals import Estimate, mean_of_samples
 
 Key = tuple[str, str, tuple[tuple[str, int], ...]]
 
@@ -34,16 +34,12 @@ class SampleMeans:
 
     def rows(self, note: str = "") -> Iterator[Row]:
         for key, parts in self._values.items():
-            values, chances = (_finite(each) for each in (parts, self._chances[key]))
+            values, chances = np.concatenate(parts), np.concatenate([[], *self._chances[key]])
+            chances = chances[np.isfinite(chances)]
             chance = chances.mean() if len(chances) else math.nan
             found = (
-                mean_of(values, chance, note)
-                if len(values)
+                mean_of_samples(values, chance, note)
+                if np.isfinite(values).any()
                 else Estimate(math.nan, note="no sample has enough distinct tokens")
             )
             yield row(key[1], found, layer=key[0], **dict(key[2]))
-
-
-def _finite(parts: list[np.ndarray]) -> np.ndarray:
-    values = np.concatenate([[], *parts])
-    return values[np.isfinite(values)]

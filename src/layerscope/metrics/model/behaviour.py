@@ -25,7 +25,7 @@ from layerscope.models.batches import Batch
 from layerscope.models.logits import head_only_at, logits_at
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.network import Network
-from layerscope.numerics.intervals import proportion
+from layerscope.numerics.intervals import accuracy_of
 from layerscope.settings.base import Several
 from layerscope.storage.series import common_start
 
@@ -83,7 +83,7 @@ def measure(measured: MeasuredModel, shots: list[int] | None) -> Iterator[Row]:
         # Answers that ignore the query agree with the truth this often, whatever their bias.
         chance = (answers[:, None] == truth).mean()
         right = int((answers == truth).sum())
-        found = proportion(right / len(truth), len(truth), chance, f"{right} of {len(truth)}")
+        found = accuracy_of(answers == truth, chance, f"{right} of {len(truth)}")
         yield row("accuracy", found, shots=len(examples), control=control)
 
 

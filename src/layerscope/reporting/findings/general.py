@@ -9,10 +9,10 @@ SOURCE = "Layerscope"
 
 
 def moved(e: Evidence) -> Effect:
-    rows = e.through_depth("stability", "first_to_last")
-    ordered = rows.sort_values("value")
-    most, least = (f"{r.layer} (CKA {r.value:.3f})" for r in ordered.iloc[[0, -1]].itertuples())
-    return Effect(e.draws(rows).min(axis=1), f"most at {most}, least at {least}", 0.95)
+    rows = e.through_depth("stability", "first_to_last_debiased").sort_values("value")
+    most, least = (f"{r.layer} ({r.value:.3f})" for r in rows.iloc[[0, -1]].itertuples())
+    lowest = e.draws(rows.iloc[:1], searched=len(rows))[:, 0]
+    return Effect(lowest, f"most at {most}, least at {least}", 0.95)
 
 
 def readable(e: Evidence) -> Effect:
@@ -42,11 +42,13 @@ CLAIMS = (
         "layers_moved",
         SOURCE,
         "Some block has moved between the first checkpoint and the last.",
-        "The lowest CKA of a block at the first checkpoint with itself at the last is below 0.95.",
+        "the lowest debiased CKA of a block between the first checkpoint and the last",
+        "The lowest debiased CKA of a block at the first checkpoint with itself at the last is "
+        "below 0.95, allowing for the search.",
         "movement",
         ("stability",),
         moved,
-        within=(0, 1),
+        within=(-1, 1),
         series=True,
         below=True,
     ),
@@ -54,6 +56,7 @@ CLAIMS = (
         "labels_readable",
         SOURCE,
         "A linear probe can read the labels.",
+        "the blocks' mean probe accuracy minus its chance level",
         "Probe accuracy, averaged over blocks, is above chance. For a task, it also is when the "
         "examples are shuffled.",
         "probe",
@@ -64,6 +67,7 @@ CLAIMS = (
         "no_direction_dominates",
         SOURCE,
         "No single direction dominates a block, and with it CKA and PCA.",
+        "the largest share of a block's variance that lies in one direction",
         "In every block, the first principal component holds under half of the variance.",
         "spectra",
         ("spectrum",),

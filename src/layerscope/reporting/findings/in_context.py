@@ -62,7 +62,7 @@ def solves(e: Evidence) -> Effect:
 
 def in_order(e: Evidence) -> Effect:
     rows = e.through_depth("order", "p_value")
-    draws = e.mean(rows[["value", "low", "high"]].median().to_frame().T)
+    draws = e.draws(rows[["value", "low", "high"]].median().to_frame().T)[:, 0]
     # Twice the median of p-values is a p-value, however they depend on one another.
     return Effect(draws, f"p < 0.05 at {(rows['value'] < 0.05).sum()} of {len(rows)} blocks", 0.025)
 
@@ -72,6 +72,7 @@ CLAIMS = (
         "clusters_sharpen",
         SOURCE,
         "Clusters sharpen with depth.",
+        "the rise in pairwise separability from the first third of the blocks to the last",
         "Pairwise separability with an intercept is higher in the last third of the blocks than in "
         "the first.",
         "separability_pairwise",
@@ -82,6 +83,7 @@ CLAIMS = (
         "one_dimensional",
         SOURCE,
         "The representation is about one-dimensional.",
+        "the blocks' mean participation ratio",
         "The centred participation ratio, averaged over blocks, is below 2.",
         "effective_dimension",
         ("participation_ratio",),
@@ -92,6 +94,7 @@ CLAIMS = (
         "separable_in_2d",
         SOURCE,
         "Labels are separable in two dimensions.",
+        "the pairwise separability at the last block",
         "At the last block, pairwise separability with an intercept is above 0.9, and 0.05 above "
         "chance.",
         "separability_pairwise",
@@ -103,6 +106,7 @@ CLAIMS = (
         "clusters_from_context",
         SOURCE,
         "The clusters come from the context.",
+        "the fall in pairwise separability when the prompt's labels are shuffled",
         "Shuffling the prompt's labels lowers pairwise separability in the last third of the "
         "blocks by over 0.05.",
         "separability_pairwise",
@@ -113,6 +117,7 @@ CLAIMS = (
         "solves_the_task",
         SOURCE,
         "The model solves the task.",
+        "the accuracy on held-out queries",
         "With the most examples, accuracy on held-out queries is above 0.75.",
         "accuracy_by_shots",
         ("behaviour",),
@@ -123,6 +128,7 @@ CLAIMS = (
         "concepts_in_order",
         SOURCE,
         "The model keeps these concepts in order.",
+        "the median permutation p-value over blocks",
         "The median permutation p-value over blocks is below 0.025.",
         "concept_order",
         ("order",),

@@ -11,8 +11,7 @@ from layerscope.reporting.findings.verdicts import (
     Claim,
     Effect,
     Evidence,
-    beyond_luck,
-    correlation,
+    correlated,
     enough,
 )
 from layerscope.reporting.summaries import block_mean, left_out
@@ -32,7 +31,8 @@ def change(e: Evidence, table: str, statistic: str, sign: int = 1) -> Effect:
 def levels_off(e: Evidence) -> Effect:
     rows = e.through_training("twonn", "twonn", 3)
     numbers, draws = rows["checkpoint"].to_numpy(float), e.draws(rows)
-    midway = np.array([np.interp((numbers[0] + numbers[-1]) / 2, numbers, each) for each in draws])
+    middle = (numbers[0] + numbers[-1]) / 2
+    midway = draws @ [np.interp(middle, numbers, each) for each in np.eye(len(numbers))]
     early, late = midway - draws[:, 0], draws[:, -1] - midway
     return Effect(
         early - 2 * np.abs(late),
@@ -65,8 +65,8 @@ def tracks_rank(e: Evidence) -> Effect:
     )
     # A random walk's step grows with the root of its time, and checkpoints may be spaced unevenly.
     scale = np.sqrt(np.diff(rank["checkpoint"].to_numpy(float)))
-    steps = (np.diff(e.draws(rows), axis=1) / scale for rows in (dimension, rank))
-    return Effect(correlation(*steps), f"over {len(scale)} steps", beyond_luck(len(scale)))
+    in_dimension, in_rank = (np.diff(e.draws(rows), axis=1) / scale for rows in (dimension, rank))
+    return correlated(in_dimension, in_rank, detail=f"over {len(scale)} steps")
 
 
 def spectra_predict_similarity(e: Evidence) -> Effect:
@@ -77,9 +77,7 @@ def spectra_predict_similarity(e: Evidence) -> Effect:
         raise Undefined("some blocks have no spectrum")
     layers = [pairs["layer_a"].iloc[0], *pairs["layer_b"]]
     gaps = np.abs(np.diff(e.draws(entropy.loc[layers]), axis=1))
-    return Effect(
-        correlation(-gaps, e.draws(pairs), by_rank=True), threshold=beyond_luck(len(pairs))
-    )
+    return correlated(-gaps, e.draws(pairs), by_rank=True)
 
 
 def semantic_expansion(e: Evidence) -> Effect:
@@ -102,7 +100,7 @@ def similar_is_removable(e: Evidence) -> Effect:
     cheapest = cost.iloc[int(cost["value"].argmin())]
     detail = f"cheapest to skip is {cheapest['layer']}: {cheapest['value']:+.3f}"
     rise, fall = (np.diff(draws, axis=1) for draws in (e.draws(similarity), -e.draws(cost)))
-    return Effect(correlation(rise, fall, by_rank=True), detail, beyond_luck(len(cost) - 1))
+    return correlated(rise, fall, by_rank=True, detail=detail)
 
 
 def follows_curvature(e: Evidence) -> Effect:
@@ -118,11 +116,7 @@ def follows_curvature(e: Evidence) -> Effect:
         np.abs(np.diff(np.log(e.draws(rows).clip(1e-3 * rows["value"].max())), axis=1))
         for rows in (top, rank)
     )
-    return Effect(
-        correlation(in_top, in_rank),
-        f"over {len(top) - 1} intervals",
-        beyond_luck(len(top) - 1),
-    )
+    return correlated(in_top, in_rank, detail=f"over {len(top) - 1} steps")
 
 
 def _paper(section: str) -> str:
@@ -133,14 +127,15 @@ FALLS = (
     "The fall in mean {} over blocks, from the first trained checkpoint to the last, is above 0."
 )
 DIP = (
-    "At the last checkpoint, a pair of adjacent blocks has {} lower by over 0.02 "
-    "than a pair on each side of it, allowing for the search."
+    "At the last checkpoint, a pair of adjacent blocks has {} lower than a pair within two blocks "
+    "on each side of it: by over 0.02, and by more than a random walk as rough as this curve would."
 )
 CLAIMS = (
     Claim(
         "cka_falls",
         _paper("4.2"),
         "CKA between layers falls through training.",
+        "the fall in mean CKA between blocks through training",
         FALLS.format("CKA"),
         "cka_by_epoch",
         ("cka",),
@@ -151,6 +146,7 @@ CLAIMS = (
         "svcca_falls",
         _paper("4.1"),
         "SVCCA between layers falls through training.",
+        "the fall in mean SVCCA between blocks through training",
         FALLS.format("SVCCA"),
         "svcca_by_epoch",
         ("svcca",),
@@ -161,6 +157,7 @@ CLAIMS = (
         "cka_dips",
         _paper("5.4"),
         "Adjacent CKA has a dip: a transition zone.",
+        "the depth of the deepest dip in the CKA of adjacent blocks",
         DIP.format("CKA"),
         "cka_adjacent",
         ("cka",),
@@ -170,6 +167,7 @@ CLAIMS = (
         "svcca_dips",
         _paper("5.4"),
         "Adjacent SVCCA has a dip.",
+        "the depth of the deepest dip in the SVCCA of adjacent blocks",
         DIP.format("SVCCA"),
         "svcca_adjacent",
         ("svcca",),
@@ -179,6 +177,7 @@ CLAIMS = (
         "dip_at_blocks_4_5",
         _paper("4.2"),
         "Adjacent CKA is lowest between blocks 4 and 5.",
+        "the lowest CKA of other adjacent blocks minus that of blocks 4 and 5",
         "The lowest CKA of any other adjacent pair, minus that pair's, is above 0.",
         "cka_adjacent",
         ("cka",),
@@ -188,6 +187,7 @@ CLAIMS = (
         "dimension_rises",
         _paper("4.3"),
         "Intrinsic dimension rises through training.",
+        "the rise in the blocks' mean dimension through training",
         "The rise in mean TwoNN over blocks, from the first trained checkpoint to the last, is "
         "above 0.",
         "twonn_by_epoch",
@@ -199,6 +199,7 @@ CLAIMS = (
         "dimension_levels_off",
         _paper("4.3"),
         "Having risen, dimension levels off.",
+        "the rise in dimension in the first half of training minus twice its later change",
         "The rise in the first half of training, minus twice the change in the second, is above 0. "
         "The midpoint is interpolated between checkpoints.",
         "twonn_by_epoch",
@@ -210,6 +211,7 @@ CLAIMS = (
         "dimension_peaks_midway",
         _paper("4.3"),
         "Dimension peaks at middle depth.",
+        "the dimension of the middle blocks minus that of the higher end block",
         "Mean TwoNN of the middle half of the blocks, minus that of the higher end block, is above "
         "0.",
         "twonn_by_layer",
@@ -220,6 +222,7 @@ CLAIMS = (
         "tokens_stay_coupled",
         _paper("4.4"),
         "Tokens stay coupled beyond chance.",
+        "the blocks' mean residual coupling minus its chance level",
         "At the last checkpoint, mean coupling without position means exceeds chance by over 0.05.",
         "coupling_by_layer",
         ("token_covariance",),
@@ -229,6 +232,7 @@ CLAIMS = (
         "tokens_diversify",
         _paper("5.1"),
         "Tokens diversify through training.",
+        "the fall in the blocks' mean coupling through training",
         FALLS.format("coupling"),
         "coupling_by_epoch",
         ("token_covariance",),
@@ -239,9 +243,10 @@ CLAIMS = (
         "dimension_tracks_rank",
         _paper("5.3"),
         "Dimension tracks effective rank.",
+        "the correlation between the changes in dimension and in effective rank",
         "From one trained checkpoint to the next, the changes in their means over blocks correlate "
         "by more than 0.5, and more than luck allows.",
-        "effective_rank_by_epoch",
+        "twonn_by_epoch",
         ("twonn", "spectrum"),
         tracks_rank,
         within=(-1, 1),
@@ -251,6 +256,7 @@ CLAIMS = (
         "like_spectra_like_layers",
         _paper("1.1"),
         "Layers with similar spectra have similar representations.",
+        "the rank correlation of adjacent blocks' CKA with their nearness in spectral entropy",
         "Over adjacent blocks, the rank correlation of CKA with nearness in spectral entropy is "
         "above 0.5, and more than luck allows.",
         "spectra",
@@ -262,6 +268,7 @@ CLAIMS = (
         "semantic_expansion",
         _paper("5.2"),
         "As dimension grows, layers hold more about the labels.",
+        "the smaller of the rise in probe accuracy and the relative rise in dimension",
         "The smaller of the rise in mean probe accuracy and the relative rise in mean TwoNN is "
         "above 0.",
         "semantic_by_epoch",
@@ -273,8 +280,9 @@ CLAIMS = (
         "attention_changes_at_dip",
         _paper("7.3"),
         "Attention changes at the transition zone.",
-        "The step in attention entropy at the CKA dip, minus the upper quartile of the other "
-        "steps, is above 0.",
+        "the step in attention entropy at the dip",
+        "The step in attention entropy at the CKA dip is larger than a t-test against the other "
+        "steps allows at the 5% level.",
         "attention_by_layer",
         ("attention", "cka"),
         transition.attention_changes_there,
@@ -283,6 +291,7 @@ CLAIMS = (
         "similar_is_removable",
         _paper("7.5"),
         "A block that resembles its input can be skipped.",
+        "the rank correlation of rises in input similarity with falls in the cost of skipping",
         "From one block to the next, the rank correlation of the rise in that similarity with the "
         "fall in the cost of skipping is above 0.5, and more than luck allows.",
         "redundancy_by_similarity",
@@ -294,6 +303,7 @@ CLAIMS = (
         "geometry_follows_curvature",
         _paper("7.4"),
         "Geometry changes when curvature does.",
+        "the correlation between the sizes of the changes in curvature and in effective rank",
         "Between checkpoints, the sizes of the steps in log top eigenvalue and in log effective "
         "rank correlate by more than 0.5, and more than luck allows.",
         "curvature",

@@ -17,6 +17,7 @@ COLUMNS = [
     "high",
     "threshold",
     "statement",
+    "finding",
     "detail",
     "rule",
     "scope",

@@ -1,6 +1,6 @@
 """The transition zone: a dip in the similarity of adjacent blocks (TGO-II, section 5.4)."""
 
-from statistics import NormalDist
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 
 from layerscope.errors import Undefined
 from layerscope.layers import follows
-from layerscope.numerics.intervals import Z95, proportion
+from layerscope.numerics.intervals import proportion, t95
 from layerscope.reporting.findings.verdicts import (
     INCONCLUSIVE,
     NOT_SUPPORTED,
@@ -16,10 +16,11 @@ from layerscope.reporting.findings.verdicts import (
     Effect,
     Evidence,
     Untestable,
-    bounds,
     enough,
+    unjudged,
     verdict,
 )
+from layerscope.reporting.paired import bounds
 from layerscope.reporting.summaries import adjacent, why_undefined
 
 LEAST_DEPTH = 0.02
@@ -27,12 +28,14 @@ LEAST_DEPTH = 0.02
 
 class Dip(NamedTuple):
     depth: np.ndarray
+    threshold: float
     place: int
     between: tuple[str, str]
 
     @property
     def verdict(self) -> str:
-        return verdict(*bounds(self.depth)[1:], LEAST_DEPTH)
+        _, low, high = bounds(self.depth)
+        return verdict(low, high, self.threshold)
 
 
 def neighbours(e: Evidence, table: str) -> pd.DataFrame:
@@ -47,25 +50,43 @@ def neighbours(e: Evidence, table: str) -> pd.DataFrame:
 
 
 def deepest_dip(e: Evidence, table: str = "cka") -> Dip:
-    rows = neighbours(e, table)
-    values, count = rows["value"].to_numpy(), len(rows)
-    depths = (
-        np.minimum(
-            np.maximum.accumulate(values)[:-2], np.maximum.accumulate(values[::-1])[::-1][2:]
-        )
-        - values[1:-1]
-    )
-    place = int(depths.argmax()) + 1
+    rows = enough(neighbours(e, table), 5, "pairs of adjacent blocks")
+    values, inner = rows["value"].to_numpy(), len(rows) - 2
+    [place], [roughness] = _deepest(values[None])[1:]
     # The pair was picked for looking deepest, so the intervals widen for every pair that was not.
-    draws = e.draws(rows, widen=NormalDist().inv_cdf(1 - 0.025 / count) / Z95)
-    left, right = values[:place].argmax(), place + 1 + values[place + 1 :].argmax()
-    depth = np.minimum(draws[:, left], draws[:, right]) - draws[:, place]
-    return Dip(depth, place, (rows["layer_a"].iloc[place], rows["layer_b"].iloc[place]))
+    depth = _depths(e.draws(rows, searched=inner))[:, place - 1]
+    threshold = max(LEAST_DEPTH, roughness * _depth_by_luck(len(rows)))
+    between = rows["layer_a"].iloc[place], rows["layer_b"].iloc[place]
+    return Dip(depth, threshold, int(place), between)
+
+
+def _depths(curves: np.ndarray) -> np.ndarray:
+    """How far each inner point lies below a point within two places on each side of it."""
+    padded = np.pad(curves, ((0, 0), (1, 1)), "edge")
+    higher = np.maximum(padded[:, :-1], padded[:, 1:])
+    return np.minimum(higher[:, :-3], higher[:, 3:]) - curves[:, 1:-1]
+
+
+def _deepest(curves: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each curve's greatest depth, its place, and the median size of the steps elsewhere."""
+    depths, steps = _depths(curves), np.abs(np.diff(curves))
+    places = depths.argmax(axis=1) + 1
+    elsewhere = np.abs(np.arange(steps.shape[1]) + 0.5 - places[:, None]) > 1
+    roughness = np.median(steps[elsewhere].reshape(len(curves), -1), axis=1)
+    return depths.max(axis=1), places, roughness
+
+
+@cache
+def _depth_by_luck(length: int) -> float:
+    """The ratio of depth to roughness that 2.5% of Gaussian random walks of this length exceed."""
+    walks = np.random.default_rng(0).standard_normal((20_000, length)).cumsum(axis=1)
+    depth, _, roughness = _deepest(walks)
+    return float(np.quantile(depth / roughness, 0.975))
 
 
 def dips(e: Evidence, table: str) -> Effect:
     dip = deepest_dip(e, table)
-    return Effect(dip.depth, "deepest between {} and {}".format(*dip.between), LEAST_DEPTH)
+    return Effect(dip.depth, "deepest between {} and {}".format(*dip.between), dip.threshold)
 
 
 def lowest_at_four_and_five(e: Evidence) -> Effect:
@@ -88,10 +109,11 @@ def attention_changes_there(e: Evidence) -> Effect:
         raise Undefined("there is no clear dip to compare with")
     steps = np.abs(np.diff(e.draws(rows), axis=1))
     place = list(rows["layer"]).index(dip.between[0])
-    usual = np.quantile(np.delete(steps, place, axis=1), 0.75, axis=1)
+    others = np.delete(steps[0], place)
     return Effect(
-        steps[:, place] - usual,
+        steps[:, place],
         "entropy changes by {:.3f} between {} and {}".format(steps[0, place], *dip.between),
+        t95(len(others)) * np.sqrt(np.mean(others**2)),
     )
 
 
@@ -104,7 +126,7 @@ def agreement(runs: list[Evidence]) -> dict[str, Any]:
     except Untestable:
         raise
     except Undefined as reason:
-        return {"verdict": INCONCLUSIVE, "detail": str(reason)}
+        return unjudged(reason)
     places = [dip.place for dip in found.values() if dip.verdict == SUPPORTED]
     together = max(
         (sum(0 <= other - place <= 1 for other in places) for place in places), default=0
@@ -120,6 +142,8 @@ def agreement(runs: list[Evidence]) -> dict[str, Any]:
     result = NOT_SUPPORTED if refuted else SUPPORTED if holds else INCONCLUSIVE
     return {
         "verdict": result,
+        "finding": f"Of {len(found)} combinations of seed and pooling, {together} have a clear dip "
+        "in the CKA of adjacent blocks at the same place.",
         "effect": share.value,
         "low": share.low,
         "high": share.high,

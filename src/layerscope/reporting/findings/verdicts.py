@@ -1,7 +1,7 @@
 """From a claim's effect to its verdict.
 
-A rule computes an effect from table values. It is applied once to the values, and again to a
-thousand copies that are perturbed within their intervals, which gives the effect's interval. With
+A rule computes an effect from table values. It is applied once to the values, and again to many
+copies in which they move together as their errors do, which gives the effect's interval. With
 several seeds that is widened to hold Student's interval over seeds. Checkpoints and layers are
 never counted as samples.
 """
@@ -15,11 +15,12 @@ import numpy as np
 import pandas as pd
 
 from layerscope.errors import Undefined
-from layerscope.numerics.intervals import Z95, mean_of, t95
+from layerscope.numerics.intervals import joined, t95
+from layerscope.reporting.paired import Perturbation, across_seeds, bounds, group_means
 from layerscope.reporting.summaries import at_last, block_mean, of, of_blocks
+from layerscope.reporting.wording import number, under, with_interval
 
 SUPPORTED, NOT_SUPPORTED, INCONCLUSIVE = "supported", "not supported", "inconclusive"
-DRAWS = 1000
 Tables = Mapping[str, pd.DataFrame]
 
 
@@ -37,7 +38,7 @@ class Evidence:
         self.untrained = untrained
         """The checkpoint that is known to hold no trained weights, if there is one."""
         self.poolings_read: dict[str, None] = {}
-        self._rng = np.random.default_rng(0)
+        self.draws = Perturbation().draws
 
     def rows(self, table: str, statistic: str) -> pd.DataFrame:
         rows = of(self.tables[table], statistic)
@@ -64,14 +65,8 @@ class Evidence:
         """A statistic's rows for all blocks at the last checkpoint, even those without a value."""
         return of_blocks(at_last(self.rows(table, statistic)))
 
-    def draws(self, rows: pd.DataFrame, widen: float = 1) -> np.ndarray:
-        value, low, high = (rows[name].to_numpy(float) for name in ("value", "low", "high"))
-        z = self._rng.standard_normal((DRAWS, len(rows))) * widen / Z95
-        return np.vstack([value, value + z * np.where(z > 0, high - value, value - low)])
-
     def mean(self, rows: pd.DataFrame) -> np.ndarray:
-        """The mean of the rows, assuming that their errors are fully correlated."""
-        return self.draws(rows[["value", "low", "high"]].mean().to_frame().T)[:, 0]
+        return self.draws(group_means(rows, np.zeros(len(rows), int)))[:, 0]
 
 
 def enough(rows: pd.DataFrame, least: int, what: str) -> pd.DataFrame:
@@ -94,6 +89,8 @@ class Claim:
     name: str
     source: str
     statement: str
+    quantity: str
+    """The effect in words, as the subject of a sentence."""
     rule: str
     figure: str
     tables: tuple[str, ...]
@@ -103,11 +100,6 @@ class Claim:
     """Whether the claim is that the effect lies below its threshold, and not above."""
     within: tuple[float, float] = (-math.inf, math.inf)
     """The range of the effect. Its interval ends there."""
-
-
-def bounds(draws: np.ndarray) -> tuple[float, float, float]:
-    low, high = np.quantile(draws[1:], [0.025, 0.975])
-    return float(draws[0]), float(np.minimum(low, draws[0])), float(np.maximum(high, draws[0]))
 
 
 def verdict(low: float, high: float, threshold: float, below: bool = False) -> str:
@@ -123,13 +115,10 @@ def judge_claim(claim: Claim, seeds: list[Evidence]) -> dict[str, Any]:
     except Untestable:
         raise
     except Undefined as reason:
-        return {"verdict": INCONCLUSIVE, "detail": str(reason)}
-    each = np.array([bounds(effect.draws) for effect in effects])
-    value, low, high = each.mean(axis=0)
+        return unjudged(reason)
+    value, low, high = across_seeds(np.array([bounds(effect.draws) for effect in effects]))
     details = [effects[0].detail]
     if len(seeds) > 1:
-        across = mean_of(each[:, 0])
-        low, high = np.minimum(low, across.low), np.maximum(high, across.high)
         details = [
             f"seed {evidence.seed}: {effect.detail}"
             for evidence, effect in zip(seeds, effects, strict=True)
@@ -139,13 +128,34 @@ def judge_claim(claim: Claim, seeds: list[Evidence]) -> dict[str, Any]:
     if math.isnan(low):
         details.append("the tables give no interval")
     threshold = float(np.mean([effect.threshold for effect in effects]))
-    found = {"effect": value, "low": low, "high": high, "threshold": threshold}
-    return {
-        "verdict": verdict(low, high, threshold, claim.below),
-        **found,
-        "pooling": " and ".join(seeds[0].poolings_read),
-        "detail": "; ".join(filter(None, details)),
-    }
+    found: dict[str, Any] = {"effect": value, "low": low, "high": high, "threshold": threshold}
+    found |= {"verdict": verdict(low, high, threshold, claim.below)}
+    found |= {"pooling": " and ".join(seeds[0].poolings_read)}
+    return found | {"finding": sentence(claim, **found), "detail": joined(*details)}
+
+
+def unjudged(reason: Undefined) -> dict[str, Any]:
+    finding = f"This cannot be judged: {reason}."
+    return {"verdict": INCONCLUSIVE, "finding": finding, "detail": str(reason)}
+
+
+def sentence(
+    claim: Claim,
+    effect: float,
+    low: float,
+    high: float,
+    threshold: float,
+    verdict: str,
+    pooling: str,
+) -> str:
+    """A verdict in words, with its quantity, its direction and its pooling."""
+    side = "below" if claim.below else "above"
+    relation = {SUPPORTED: "clearly", NOT_SUPPORTED: "not", INCONCLUSIVE: "not clearly"}[verdict]
+    text = (
+        f"{under(pooling)}{claim.quantity} is {with_interval(effect, low, high)}, which is "
+        f"{relation} {side} {number(threshold)}."
+    )
+    return text[0].upper() + text[1:]
 
 
 def correlation(a: np.ndarray, b: np.ndarray, by_rank: bool = False) -> np.ndarray:
@@ -156,11 +166,17 @@ def correlation(a: np.ndarray, b: np.ndarray, by_rank: bool = False) -> np.ndarr
     return (a * b).sum(axis=1) / np.sqrt((a * a).sum(axis=1) * (b * b).sum(axis=1)).clip(1e-300)
 
 
-def beyond_luck(count: int) -> float:
-    """The threshold of a correlation over this many independent pairs: 0.5, or the 2.5% level if
-    that is higher.
+def correlated(a: np.ndarray, b: np.ndarray, by_rank: bool = False, detail: str = "") -> Effect:
+    """The correlation of two series, against 0.5, or the 2.5% level of luck if that is higher.
 
-    The values of neighbouring checkpoints or blocks are not independent. Two unrelated random
-    walks often correlate strongly, so a rule correlates their steps.
+    The values of neighbouring checkpoints or blocks are not independent, and two unrelated smooth
+    curves often correlate strongly. Luck is therefore judged on the effective number of pairs,
+    which follows from each series' autocorrelation (Bartlett, 1935).
     """
-    return max(0.5, t95(count - 2) / math.sqrt(t95(count - 2) ** 2 + count - 2))
+    count = a.shape[1]
+    # A short series understates its autocorrelation r by about (1 + 4 r) / count (Kendall, 1954).
+    found = np.array([correlation(x[:1, 1:], x[:1, :-1])[0] for x in (a, b)])
+    shared = np.prod((found + (1 + 4 * found) / count).clip(0, 1))
+    freedom = max(count * (1 - shared) / (1 + shared) - 2, 1e-2)
+    luck = 1 / math.sqrt(1 + freedom / t95(freedom) ** 2)
+    return Effect(correlation(a, b, by_rank), detail, max(0.5, luck))
