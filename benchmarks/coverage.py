@@ -17,6 +17,8 @@ METRICS = {
     **{name: {} for name in ("spectrum", "participation_ratio", "semantic")},
     "separability": {"permutations": 1},
 }
+ONLY_SMALL = "separability", "dimension_scale", "Pythia-70M, mean"
+"""These are left out at the larger size, to halve the time."""
 CELL = ["statistic", "population", "samples", "layer"]
 
 
@@ -54,9 +56,10 @@ def trial(name, samples, seed, metrics):
     return rows.assign(population=name, samples=samples, trial=seed)
 
 
-def measured(names, sizes, trials, metrics):
-    cases = ((name, n, seed) for n in sizes for name in names for seed in range(trials))
-    return pd.concat(Parallel(-1)(delayed(trial)(*case, metrics) for case in cases))
+def measured(name, samples):
+    metrics = [each for each in METRICS if samples == SAMPLES[0] or each not in ONLY_SMALL]
+    trials = (delayed(trial)(name, samples, seed, metrics) for seed in range(TRIALS))
+    return pd.concat(Parallel(-1)(trials))
 
 
 def differences(rows):
@@ -106,4 +109,5 @@ def show(rows):
 def coverage():
     for name in NAMES:
         population(name)
-    show(measured(NAMES, SAMPLES, TRIALS, METRICS))
+    cases = [(x, n) for n in SAMPLES for x in NAMES if n == SAMPLES[0] or x not in ONLY_SMALL]
+    show(pd.concat(measured(*case) for case in cases))

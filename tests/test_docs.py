@@ -32,8 +32,9 @@ from support import (
 import layerscope as ls
 from layerscope.pipeline.config.loading import check
 
-# test_own_code.py takes the page on your own model through the command.
-HOW_TO = sorted(page for page in ROOT.glob("docs/how-to/*.md") if page.stem != "own-model")
+# test_own_code.py and test_questions.py take these pages through the command.
+ELSEWHERE = "own-model", "best-layer", "pruning", "collapse", "what-changed"
+HOW_TO = sorted(page for page in ROOT.glob("docs/how-to/*.md") if page.stem not in ELSEWHERE)
 
 
 def blocks(page):
@@ -73,7 +74,7 @@ def test_how_to(here, page):
                 if key in ("cka", "order", "behaviour")
             )
             ran += 1
-        for pair in study.pairs:
+        for pair in study.comparisons:
             assert set(ls.load(f"results/compare/{pair}")["cka"]["pooling"]) == {"mean"}
     assert ran
 

@@ -241,7 +241,7 @@ def test_metrics_of_pure_noise_support_little():
     }
     for rng in map(np.random.default_rng, range(8)):
         views = {
-            epoch: View({f"block_{b:02d}": rng.standard_normal((100, 8)) for b in BLOCKS})
+            epoch: View({f"block_{b:02d}": rng.standard_normal((200, 8)) for b in BLOCKS})
             for epoch in range(1, 6)
         }
         keys = {"seed": 0, "unit": "epoch", "pooling": "cls"}

@@ -1,6 +1,7 @@
 """The further measures, each against a published implementation or its formula."""
 
 from importlib import import_module
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -223,7 +224,7 @@ def test_probe_equals_scikit_learn(x):
     guesses = cross_val_predict(
         RidgeClassifier(alpha=15), scale(x), CLASSES, cv=PredefinedSplit(probe.folds(CLASSES))
     )
-    found = probe.accuracy(x, CLASSES, 30, 0.1)
+    found = SimpleNamespace(**probe.probed(x, CLASSES, 30, 0.1))
     assert found.value == pytest.approx((guesses == CLASSES).mean())
     assert found.chance == pytest.approx(1 / 3, abs=0.03)
 

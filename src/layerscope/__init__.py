@@ -5,7 +5,8 @@
     layerscope.plot(table)
 
 `list_metrics` shows what can be measured, and `measure` also takes a function of your own.
-`difference` says whether two of a table's values differ.
+`difference` says whether two values differ, and `answer` which layer is best, which blocks can be
+pruned, whether training collapsed and what changed most.
 `Recorder` stores activations during training, and `load` reads the results of the workflow.
 The remaining functions return bare values, without intervals.
 """
@@ -16,6 +17,8 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from layerscope.api.answering import answer
+    from layerscope.api.capturing import capture
     from layerscope.api.differences import difference
     from layerscope.api.functions import (
         cka,
@@ -30,11 +33,12 @@ if TYPE_CHECKING:
     )
     from layerscope.api.measuring import list_metrics, measure
     from layerscope.api.plotting import plot
-    from layerscope.api.recording import Recorder, capture
+    from layerscope.api.recording import Recorder
     from layerscope.api.results import load
 
 __all__ = [
     "Recorder",
+    "answer",
     "capture",
     "cka",
     "cka_matrix",
@@ -53,7 +57,8 @@ __all__ = [
 ]
 _MODULES = {
     "Recorder": "recording",
-    "capture": "recording",
+    "answer": "answering",
+    "capture": "capturing",
     "difference": "differences",
     "list_metrics": "measuring",
     "load": "results",

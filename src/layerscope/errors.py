@@ -5,11 +5,17 @@ from difflib import SequenceMatcher
 
 CONSTANT = "the layer is the same for every sample"
 OUTLIER = "left out as an outlier"
+NO_LABELS = "the samples need two or more different labels"
+NARROW = "the layer has too few directions to fit a slope"
 """Reasons for an undefined value that any run may have."""
 
 
 class InputError(ValueError):
     """Something that the user can fix. The message names the cause and needs no traceback."""
+
+
+class NotFinite(InputError):
+    """A model's activations hold NaN or infinity."""
 
 
 class Undefined(Exception):

@@ -4,8 +4,9 @@
 #   results/<run>/checkpoints/<key>/seed_<seed>.json         lists a seed's checkpoints
 #   results/<run>/activations/seed_<seed>/part_<part>.json   lists one job's HDF5 files
 #   results/<run>/metrics/<metric>.csv
+#   results/<run>/answers.csv, findings.csv
 #   results/<run>/figures/<figure>.<format>
-#   results/compare/<run>--<run>/...
+#   results/compare/<run>--<run>/...                         of a pair, or of a whole group
 #
 # Snakemake deletes a job's declared outputs before it starts. So checkpoints and HDF5 files are
 # not declared: a manifest that lists them is.
@@ -15,7 +16,7 @@
 
 import re
 
-from layerscope.metrics.interface.catalog import COMPARISONS, METRICS
+from layerscope.metrics.interface.catalog import METRICS
 from layerscope.pipeline.planning.sizing import Machine, local_gpus
 
 ENVIRONMENT = str(ROOT / "envs/layerscope.yaml")
@@ -62,7 +63,7 @@ def gpus_for(kind):
 
 wildcard_constraints:
     run=one_of(plan.runs),
-    pair=one_of(plan.pairs),
+    group=one_of(plan.comparisons),
     seed=r"\d+",
     part=r"\d+",
     key="[0-9a-f]+",

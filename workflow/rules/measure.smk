@@ -37,21 +37,3 @@ rule observe:
         job=planned_job,
     script:
         "../scripts/job.py"
-
-
-rule compare:
-    input:
-        inputs_of(lambda w: plan.compare_job(w.pair, w.metric)),
-    output:
-        "results/compare/{pair}/metrics/{metric}.csv",
-    log:
-        "results/logs/compare/{pair}_{metric}.log",
-    wildcard_constraints:
-        metric=metrics_of_kind("pairs"),
-    conda:
-        ENVIRONMENT
-    threads: lambda w: MACHINE.threads_for(plan.pairs[w.pair][0], "measure")
-    params:
-        job=planned_job,
-    script:
-        "../scripts/job.py"

@@ -1,6 +1,6 @@
 rule figure:
     input:
-        inputs_of(lambda w: plan.figure_job(w.run, w.figure, w.format)),
+        inputs_of(lambda w: plan.figure_job(plan[w.run].drawing(w.figure), w.format)),
     output:
         report(
             "results/{run}/figures/{figure}.{format}",
@@ -24,21 +24,21 @@ rule figure:
 
 use rule figure as comparison_figure with:
     input:
-        inputs_of(lambda w: plan.comparison_figure_job(w.pair, w.figure, w.format)),
+        inputs_of(lambda w: plan.figure_job(plan.comparisons[w.group].drawings[w.figure], w.format)),
     output:
         report(
-            "results/compare/{pair}/figures/{figure}.{format}",
+            "results/compare/{group}/figures/{figure}.{format}",
             caption="../captions/figure.rst",
-            category="{pair}",
+            category="{group}",
             labels={"name": "{figure}", "format": "{format}"},
         ),
     log:
-        "results/logs/compare/{pair}_{figure}.{format}.log",
+        "results/logs/compare/{group}_{figure}.{format}.log",
     wildcard_constraints:
-        figure=one_of(COMPARISONS),
+        figure=one_of({name for each in plan.comparisons.values() for name in each.drawings}),
     params:
         job=planned_job,
-        caption=lambda w: COMPARISONS[w.figure].caption,
+        caption=lambda w: plan.comparisons[w.group].drawings[w.figure].figure.caption,
 
 
 rule findings:
@@ -60,6 +60,29 @@ rule findings:
         job=planned_job,
     script:
         "../scripts/job.py"
+
+
+use rule findings as answers with:
+    input:
+        inputs_of(lambda w: plan[w.run].answers_job()),
+    output:
+        report(
+            "results/{run}/answers.csv",
+            caption="../captions/answers.rst",
+            category="{run}",
+            labels={"name": "answers", "format": "csv"},
+        ),
+    log:
+        "results/logs/{run}/answers.log",
+
+
+use rule findings as comparison_answers with:
+    input:
+        inputs_of(lambda w: plan.comparisons[w.group].answers_job()),
+    output:
+        "results/compare/{group}/answers.csv",
+    log:
+        "results/logs/compare/{group}_answers.log",
 
 
 rule html_report:

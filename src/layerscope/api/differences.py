@@ -34,7 +34,7 @@ def difference(first: pd.DataFrame | pd.Series, second: pd.DataFrame | pd.Series
     --------
     >>> import numpy as np, layerscope as ls
     >>> x = np.random.default_rng(0).normal(size=(200, 10))
-    >>> table = ls.measure({"round": x, "longer": x * np.linspace(1, 1.3, 10)}, "spectrum")
+    >>> table = ls.measure({"round": x, "longer": x * np.linspace(1, 1.4, 10)}, "spectrum")
     >>> ranks = table[table["statistic"] == "effective_rank"].set_index("layer")
     >>> bool(ranks.loc["longer", "high"] > ranks.loc["round", "low"])  # the intervals overlap
     True

@@ -123,7 +123,7 @@ def measure(
     is_model = hasattr(next(iter(series.values())), "named_modules")
     options = {name: keywords[name] for name in MODEL_OPTIONS if is_model and name in keywords}
     given = _own_settings(metric, keywords, options) | dict(settings or {})
-    measurement, wanted = _measurement(metric, given, intervals, series)
+    measurement, wanted = measurement_of(metric, given, intervals, series)
     kind, name = measurement.metric.kind, measurement.metric.name
     if unit not in ("step", "epoch"):
         raise unknown("unit", unit, ["step", "epoch"])
@@ -232,7 +232,7 @@ def _own_settings(metric: Any, keywords: dict[str, Any], options: dict[str, Any]
     return {name: value for name, value in keywords.items() if name not in options.keys() - shared}
 
 
-def _measurement(
+def measurement_of(
     metric: Any, given: dict[str, Any], intervals: bool, series: dict[Any, Any]
 ) -> tuple[Measurement, Any]:
     """The metric with its settings, and the checkpoints that it is asked for."""

@@ -10,8 +10,7 @@ from matplotlib.axes import Axes
 from layerscope.errors import InputError, unknown
 from layerscope.metrics.interface.catalog import FIGURES, METRICS
 from layerscope.metrics.interface.declaration import Figure, general_figures
-from layerscope.reporting.figures.canvas import pooling_name
-from layerscope.reporting.figures.drawing import StyledFigure, draw, draw_on
+from layerscope.reporting.figures.drawing import StyledFigure, apart, draw, draw_on
 from layerscope.settings.base import checked
 from layerscope.settings.look import Look
 from layerscope.storage.tables import require_one_run, tidy
@@ -130,12 +129,8 @@ def _usual_figure(rows: pd.DataFrame, hue: str | None) -> Figure:
 
 
 def _separated(rows: pd.DataFrame, hue: str, figure: Figure) -> pd.DataFrame:
-    """Figures keep poolings apart, so each run's name is joined to its pooling's."""
     if hue not in rows:
         raise unknown("column for `hue`", hue, map(str, rows.columns))
     if not figure.shows:
         raise InputError(f"`{figure.name}` shows one run. Draw each run on its own axes.")
-    names = rows[hue].astype(object).fillna("").astype(str)
-    if hue != "pooling" and rows["pooling"].nunique() > 1:
-        names = names + ", " + rows["pooling"].map(pooling_name)
-    return rows.assign(pooling=names)
+    return apart(rows, hue)

@@ -42,7 +42,7 @@ class RecordedSeries:
     def make_room(self, now: Checkpoint, samples: Identity, provenance: dict[str, Any]) -> None:
         """Before `now` is written: move what belongs to another training into a subfolder."""
         assert now.number is not None
-        files = self._files(str(now.unit))
+        files = self.files(str(now.unit))
         earlier = {number: path for number, path in files.items() if number < now.number}
         # Records of another schedule, which this Recorder has passed without making them.
         begun = self.written[0] if self.written else now.number
@@ -59,7 +59,7 @@ class RecordedSeries:
             _require_same_samples(earlier[max(earlier)], samples)
         self.written.append(now.number)
 
-    def _files(self, unit: str) -> dict[int, Path]:
+    def files(self, unit: str) -> dict[int, Path]:
         numbered = (
             (path.stem.rpartition("_")[2], path) for path in self.folder.glob(f"{unit}_*.h5")
         )
@@ -90,7 +90,7 @@ class RecordedSeries:
         warnings.warn(
             f"{self.folder} held {len(moved)} record(s) of an earlier training. They are "
             f"now in {aside}.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -1,15 +1,14 @@
-"""Taking activations from your own model, in your own program."""
+"""`Recorder`: storing and watching a model's activations from inside your own training loop."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from itertools import chain, islice
-from operator import length_hint
+import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import pandas as pd
 import torch
 
+from layerscope.api.capturing import at_least_one
 from layerscope.api.models import (
     Names,
     Poolings,
@@ -17,123 +16,15 @@ from layerscope.api.models import (
     as_names,
     as_poolings,
     undisturbed,
-    warn_of_notices,
 )
+from layerscope.api.monitoring import Metrics, Monitor
 from layerscope.api.recorded_series import RecordedSeries, weight_sketch
-from layerscope.api.rows import Layers
-from layerscope.errors import InputError
-from layerscope.models import user_batches
-from layerscope.models.batches import Batch
-from layerscope.models.collecting import collect
-from layerscope.models.inspection import inspect
-from layerscope.models.pooling import Pooling, choose_poolings
+from layerscope.errors import InputError, NotFinite
 from layerscope.models.sample_draw import draw
-from layerscope.models.token_draw import TokenDraw
 from layerscope.models.weights import model_hash
 from layerscope.settings.base import TOKEN_SAMPLES
-from layerscope.storage.activations import Activations, write_activations
+from layerscope.storage.activations import write_activations
 from layerscope.storage.series import Checkpoint
-
-
-def capture(
-    model: torch.nn.Module,
-    batches: Iterable[Any],
-    pooling: Pooling | int | None = None,
-    layers: Names = None,
-    token_samples: int = TOKEN_SAMPLES,
-) -> Layers:
-    """Run a model on some batches, and return each layer's activations.
-
-    The model runs in evaluation mode and without gradients, and is left as it was.
-
-    Parameters
-    ----------
-    model : torch.nn.Module
-        A timm or Hugging Face model, or your own.
-    batches : iterable
-        A DataLoader or any other iterable of batches, or one batch. A batch is a tensor, an
-        ``(inputs, labels)`` pair, or a dict of the model's arguments. An attention mask needs the
-        dict.
-    pooling : {"cls", "mean", "last", "none"}, int or function, optional
-        How a sample's tokens become one vector: the class token, their mean, or the last real
-        token. The default is ``"cls"`` if the model has a class token, and ``"mean"`` otherwise.
-        With ``"none"`` each real token is a row. A number is a position among the real tokens,
-        from the end if it is negative. A function takes samples x tokens x features, and a mask
-        if it has a second argument, and returns samples x features.
-    layers : str, int or list, optional
-        Which layers to keep: names such as ``"block_03"``, block numbers, the path of any
-        submodule, or a glob such as ``"*.mlp"``. By default the embeddings, every block and the
-        final norm.
-    token_samples : int
-        With ``pooling="none"``: the most tokens to keep. They are drawn with a fixed seed.
-
-    Returns
-    -------
-    dict
-        ``{layer name: N x D float32 array}``, in order of depth. Rows are in the order of the
-        batches, or of the dataset if a DataLoader shuffles it. The attributes `sample_ids` and
-        `labels` have one entry per row, in the same order. Two captures are matched by their inputs
-        when they are compared. If the rows are tokens, `token_rows` gives the sample, position and
-        token id of each.
-
-    Examples
-    --------
-    >>> import timm, torch, layerscope as ls
-    >>> model = timm.create_model("vit_tiny_patch16_224", img_size=32, depth=2)
-    >>> layers = ls.capture(model, [torch.randn(8, 3, 32, 32)], pooling="mean")
-    >>> list(layers)
-    ['patch_embed', 'pos_embed', 'block_01', 'block_02', 'final_norm']
-    >>> layers["block_02"].shape
-    (8, 192)
-    """
-    indices, unsorted = _index_batches(batches)
-    seen: list[user_batches.UserBatch] = []
-    hashes: list[int] = []
-
-    def placed() -> Iterator[Batch]:
-        for batch in user_batches.read(batches, model, indices):
-            seen.append(replace(batch, inputs={}))
-            hashes.extend(batch.hashes)
-            yield batch.placed(model, np.arange(len(hashes) - len(batch.hashes), len(hashes)))
-
-    with undisturbed(model):
-        stream = placed()
-        if not (examples := list(islice(stream, 1))):
-            raise InputError("there are no batches.")
-        if not examples[0].main.is_floating_point() and examples[0].is_text:
-            examples += stream  # token ids are small, and the longest text shows the most
-        network = inspect(model, examples, as_names(layers))
-        warn_of_notices(network)
-        chosen = choose_poolings(network, False, as_poolings(pooling))[:1]
-        room = examples[0].size * length_hint(indices or batches, 1)
-        token_draw = TokenDraw(_count(token_samples, "token_samples"), hashes)
-        found = collect(network, chain(examples, stream), chosen, room, token_draw=token_draw)
-    result = Activations(found.pooled, user_batches.identity_of(seen), token_rows=found.token_rows)
-    if unsorted and indices and result.identity.ids:
-        result = result.take(sorted(range(len(hashes)), key=list(chain(*indices)).__getitem__))
-    return Layers.of(result)
-
-
-def _count(given: int, name: str) -> int:
-    if given < 1:
-        raise InputError(f"`{name}` must be at least 1, not {given}.")
-    return given
-
-
-def _index_batches(batches: Any) -> tuple[list[list[Any]] | None, bool]:
-    """The dataset indices of a DataLoader's batches, and whether its rows must be sorted.
-
-    An order that varies from pass to pass is replaced by that of the dataset.
-    """
-    if not user_batches.has_indices(batches):
-        return None, False
-    first, second = (user_batches.index_batches(batches, seed) for seed in (0, 1))
-    sampler = getattr(batches.batch_sampler, "sampler", batches.batch_sampler)
-    by_epoch = hasattr(sampler, "set_epoch") and getattr(sampler, "shuffle", True)
-    shuffles = by_epoch or first != second
-    if shuffles and batches.batch_size:
-        return user_batches.in_batches(sorted(chain(*first)), batches), False
-    return first, shuffles
 
 
 class Recorder:
@@ -162,6 +53,13 @@ class Recorder:
         How many samples to draw.
     token_samples : int
         As for `capture`.
+    metrics : str, function or list, optional
+        Metrics to compute at each record, as `measure` takes them. With ``"spectrum"``, a layer
+        that collapses raises a warning. `tables` holds the results so far.
+    log : function, optional
+        Called as ``log(values, step)`` after each record, as ``wandb.log`` is. `values` has
+        numbers under names like ``spread/mean/block_03``, and 1 or 0 under ``not_finite`` and,
+        with ``"spectrum"``, under ``collapse``.
 
     Examples
     --------
@@ -184,18 +82,39 @@ class Recorder:
         token_moments: bool = True,
         samples: int = 1000,
         token_samples: int = TOKEN_SAMPLES,
+        metrics: Metrics = (),
+        log: Callable[[dict[str, float], int], Any] | None = None,
     ) -> None:
         self.model = model
         self.folder = Path(folder)
         self.layers = as_names(layers)
         self.token_moments = token_moments
         self.pooling = as_poolings(pooling)
-        self.token_samples = _count(token_samples, "token_samples")
+        self.token_samples = at_least_one(token_samples, "token_samples")
         self._series = RecordedSeries(self.folder)
         with undisturbed(model):
-            self._draw = draw(batches, _count(samples, "samples"), model)
+            self._draw = draw(batches, at_least_one(samples, "samples"), model)
+        self._monitor = Monitor(metrics, labelled=len(set(self._draw.samples.labels or ())) > 1)
+        self._log = log or (lambda values, step: None)
 
-    def record(self, *, epoch: int | None = None, step: int | None = None) -> Path:
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The table of each of the `metrics`, over the records so far. `answer` takes these."""
+        return self._monitor.tables
+
+    def callback(self, every: int | None = None) -> Any:
+        """Make a callback for ``transformers.Trainer``, which records as training begins and ends.
+
+        Parameters
+        ----------
+        every : int, optional
+            Also record at every multiple of this many steps. By default, after each epoch.
+        """
+        from layerscope.api.trainer import RecordingCallback
+
+        return RecordingCallback(self.record, every and at_least_one(every, "every"))
+
+    def record(self, *, epoch: int | None = None, step: int | None = None) -> Path | None:
         """Write the model's present activations to a file.
 
         Parameters
@@ -205,13 +124,26 @@ class Recorder:
 
         Returns
         -------
-        Path
-            The file that was written.
+        Path or None
+            The file that was written. If the activations hold NaN or infinity, there is a warning
+            in place of a file, and training can go on.
         """
         number, unit = (epoch, "epoch") if step is None else (step, "step")
         if number is None or None not in (epoch, step) or number < 0 or number % 1:
             raise InputError("give either `epoch` or `step`, as a whole number from 0 up.")
-        now, identity = Checkpoint(int(number), unit), self._draw.identity
+        now = Checkpoint(int(number), unit)
+        try:
+            path = self._write(now)
+        except NotFinite as error:
+            warnings.warn(f"{error} Nothing was recorded.", stacklevel=2)
+            self._log({"not_finite": 1.0}, int(number))
+            return None
+        series = [file for n, file in self._series.files(unit).items() if n <= number]
+        self._log(self._monitor.update(series) | {"not_finite": 0.0}, int(number))
+        return path
+
+    def _write(self, now: Checkpoint) -> Path:
+        identity = self._draw.identity
         with undisturbed(self.model):
             options = self.pooling, self.layers, self.token_moments, now.name, self.token_samples
             found, network = activations(self.model, self._draw, *options)

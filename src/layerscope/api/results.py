@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from layerscope.errors import InputError, unknown
-from layerscope.metrics.interface.catalog import COMPARISONS, FIGURES, METRICS
-from layerscope.metrics.interface.declaration import Figure as FigureDeclaration
+from layerscope.metrics.interface.catalog import FIGURES, METRICS
 from layerscope.metrics.interface.declaration import (
+    RUN_MAP,
+    Metric,
+    comparison_figures,
     general_figures,
     stored_arrays,
 )
+from layerscope.metrics.interface.declaration import Figure as FigureDeclaration
 from layerscope.settings.base import checked
 from layerscope.settings.look import Look
 from layerscope.storage.files import read_json
@@ -23,13 +26,18 @@ from layerscope.storage.tables import SEVERAL_RUNS, read_table, require_one_run
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+CONCLUSIONS = "answers", "findings"
+
 
 class Results(Mapping[str, pd.DataFrame]):
     """A run's tables by name, such as `results["cka"]` and `results["findings"]`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        files = [*sorted(folder.glob("metrics/*.csv")), *folder.glob("findings.csv")]
+        files = [
+            *sorted(folder.glob("metrics/*.csv")),
+            *(file for name in CONCLUSIONS for file in folder.glob(f"{name}.csv")),
+        ]
         self._outdated = {file.stem for file in files if _is_outdated(file)}
         self._files = {file.stem: file for file in files if file.stem not in self._outdated}
 
@@ -56,16 +64,18 @@ class Results(Mapping[str, pd.DataFrame]):
         """In a notebook: the tables with their figures, and the findings."""
         figures = {name: ", ".join(self._figures(name)) for name in self}
         html = pd.DataFrame({"figures": figures}).rename_axis("table").to_html()
+        if "answers" in self._files and len(self["answers"]):
+            html += self["answers"][["question", "answer", "detail"]].to_html(index=False)
         if "findings" in self._files:
             html += self["findings"][["statement", "verdict", "detail"]].to_html(index=False)
         return f"<p>Results in <code>{escape(str(self.folder))}</code></p>{html}"
 
     def _figures(self, table: str) -> dict[str, FigureDeclaration]:
+        metric = METRICS.get(table) or Metric(table, "layers", general_figures(table))
+        figures = metric.figures
         if self.folder.resolve().parent.name == "compare":
-            figures = [each for each in COMPARISONS.values() if table in each.shows]
-        else:
-            figures = list(METRICS[table].figures if table in METRICS else general_figures(table))
-        return {} if table == "findings" else {each.name: each for each in figures}
+            figures = (RUN_MAP,) if table == RUN_MAP.name else comparison_figures(metric)
+        return {} if table in CONCLUSIONS else {each.name: each for each in figures}
 
     def plot(self, figure: str, table: pd.DataFrame | None = None, **look: Any) -> "Figure":
         """Draw one of the run's figures as the workflow does.
@@ -130,8 +140,8 @@ def load(run_folder: str | Path) -> Results:
     Returns
     -------
     Results
-        A mapping from each metric's name, and ``"findings"``, to a DataFrame. Its `plot` method
-        draws any of the run's figures. A table that is known to be out of date is left out.
+        A mapping from each metric's name, ``"answers"`` and ``"findings"`` to a DataFrame. Its
+        `plot` method draws any of the run's figures. A table that is out of date is left out.
 
     Examples
     --------

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from layerscope.metrics.interface.declaration import Metric, ProbeSettings, of_statistic
+from layerscope.metrics.interface.folds import FOLDS, fold_columns
 from layerscope.metrics.interface.view import Row, View, per_layer, row
 from layerscope.numerics.arrays import Array, beside, host, namespace, require_samples, standardized
 from layerscope.numerics.intervals import Estimate, accuracy_of
@@ -37,14 +38,13 @@ METRIC = Metric(
     within={"probe": (0, 1)},
 )
 
-FOLDS = 5
 BLOCK = 2**22
 """The most targets, weights or scores held at once, which many classes would make huge."""
 
 
 def measure(view: View, permutations: int, penalty: float) -> Iterator[Row]:
     def rows(x: Array, classes: np.ndarray, groups: np.ndarray | None) -> Iterator[Row]:
-        yield row("probe", accuracy(x, classes, permutations, penalty, groups, view.intervals))
+        yield probed(x, classes, permutations, penalty, groups, view.intervals)
 
     return without_repeats(view, ["probe"], rows)
 
@@ -91,14 +91,14 @@ def folds(classes: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
     return np.argsort(order) % FOLDS
 
 
-def accuracy(
+def probed(
     x: Array,
     classes: np.ndarray,
     permutations: int,
     penalty: float,
     groups: np.ndarray | None = None,
     intervals: bool = True,
-) -> Estimate:
+) -> Row:
     require_samples(len(x), 2 * FOLDS, "a cross-validated probe")
     probe = CrossValidation(x, classes, penalty, groups)
     rng, labellings = np.random.default_rng(0), np.tile(classes, (permutations + 1, 1))
@@ -107,12 +107,24 @@ def accuracy(
     right = probe.right(labellings)
     chance = right[1:].mean() if permutations else np.nan
     if not intervals:
-        return Estimate(right[0].mean(), chance=chance)
+        return row("probe", Estimate(right[0].mean(), chance=chance))
     # Each sample is scored once, and also helps to fit the other folds' classifiers. What that adds
     # to the variance shows in how often two classifiers disagree that share no training sample.
-    first, second = probe.right_by_halves(classes)
+    by_two = probe.right_by_two_folds(classes)
+    first, second = (
+        np.concatenate([by_two[(f + k) % FOLDS, f] for f in range(FOLDS)]) for k in (1, 3)
+    )
     from_training = np.mean(first != second) / 2 / max(right[0].var(), 1e-12)
-    return accuracy_of(right[0], chance, inflation=1 + min(from_training, 1))
+    found = accuracy_of(right[0], chance, inflation=1 + min(from_training, 1))
+
+    def without(fold: int) -> float:
+        """Each half of the other four folds, scored by the classifier of the other half."""
+        steps = (1, 3), (1, 4), (3, 1), (3, 2)
+        parts = (by_two[(fold + a) % FOLDS, (fold + b) % FOLDS] for a, b in steps)
+        return float(np.concatenate([*parts]).mean())
+
+    by_fold = (right[0, rows].mean() for rows in probe.held)
+    return row("probe", found) | fold_columns(by_fold, map(without, range(FOLDS)))
 
 
 class CrossValidation:
@@ -138,14 +150,15 @@ class CrossValidation:
                 right[group, rows] = found == labellings[group, rows]
         return right
 
-    def right_by_halves(self, classes: np.ndarray) -> np.ndarray:
-        """The same from the two folds before a sample's own, and the two after: 2 x samples."""
-        right, sums = np.empty((2, len(classes)), bool), self._label_sums(classes[None])
+    def right_by_two_folds(self, classes: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
+        """At (f, g): whether the samples of fold g get their labels from fold f and the next."""
+        right, sums = {}, self._label_sums(classes[None])
         for f in range(FOLDS):
-            after, before = (f + 2) % FOLDS, (f - 1) % FOLDS
-            found = self._predictions(sums, [f, (f + 1) % FOLDS], [after, before])
-            for side, tested in enumerate((after, before)):
-                right[side, self.held[tested]] = found[side][0] == classes[self.held[tested]]
+            folds = [(f + step) % FOLDS for step in range(FOLDS)]
+            for g, found in zip(
+                folds[2:], self._predictions(sums, folds[:2], folds[2:]), strict=True
+            ):
+                right[f, g] = found[0] == classes[self.held[g]]
         return right
 
     def _label_sums(self, labellings: np.ndarray) -> list[tuple[Array, Array]]:

@@ -71,8 +71,10 @@ def measure(view: View, neighbours: int, penalty: float) -> Iterator[Row]:
     def rows(x: Array, classes: np.ndarray, groups: np.ndarray | None) -> Iterator[Row]:
         y, rng = host(centred(x)), np.random.default_rng(0)
         shuffled = [rng.permutation(classes) for _ in range(PERMUTATIONS * view.intervals)]
-        options = len(shuffled), penalty, groups, view.intervals
-        yield row("probe", attempt(probe.accuracy, x, classes, *options))
+        try:
+            yield probe.probed(x, classes, len(shuffled), penalty, groups, view.intervals)
+        except Undefined as reason:
+            yield row("probe", Estimate(math.nan, note=str(reason)))
         yield row("purity", attempt(purity, x, classes, neighbours, view.intervals))
         yield row("label_alignment", attempt(alignment, x, classes, view.intervals))
         values, margins, chances = scatter(y, classes), Margin(), np.full(len(SCATTER), np.nan)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from layerscope.errors import InputError
+from layerscope.errors import InputError, NotFinite
 from layerscope.layers import EACH_TOKEN
 from layerscope.models.batches import Batch
 from layerscope.models.devices import full_precision
@@ -84,7 +84,7 @@ def collect(
 
 def _finite(values: np.ndarray, where: str, layer: str) -> np.ndarray:
     if not np.isfinite(values).all():
-        raise InputError(f"{where}, layer {layer}: the activations hold NaN or infinity.")
+        raise NotFinite(f"{where}, layer {layer}: the activations hold NaN or infinity.")
     return values
 
 

@@ -21,6 +21,14 @@ class Passed(NamedTuple):
     output: Any
 
 
+class Reply(NamedTuple):
+    """What a module returns without computing: this output, with this hidden state in it."""
+
+    output: Any
+    hidden: torch.Tensor | None
+    """`None` stands for the module's input."""
+
+
 @contextmanager
 def recording(blocks: Sequence[Layer]) -> Iterator[dict[Tap, Passed]]:
     """For one pass: what passes through each part of these blocks."""
@@ -51,30 +59,35 @@ def can_skip(passed: dict[Tap, Passed], block: Layer) -> bool:
 
 
 @contextmanager
-def skipping(passed: dict[Tap, Passed], before: Sequence[Layer], block: Layer) -> Iterator[None]:
-    """For one pass: the blocks `before` repeat what they gave, and this one does nothing."""
-    outputs = {tap: passed[tap].output for each in before for tap in each.parts}
-    for tap in block.parts:
-        given, output = passed[tap]
-        outputs[tap] = _with(output, first_tensor(output) * 0 if block.is_branch else given)
-    by_module: dict[nn.Module, dict[int, Any]] = defaultdict(dict)
-    for tap, output in outputs.items():
-        by_module[tap.module][tap.call] = output
+def skipping(
+    passed: dict[Tap, Passed], before: Sequence[Layer], skipped: Sequence[Layer]
+) -> Iterator[None]:
+    """For one pass: the blocks `before` repeat what they gave, and those `skipped` do nothing."""
+    known: dict[nn.Module, dict[int, Reply]] = defaultdict(dict)
+    for block in (*before, *skipped):
+        for tap in block.parts:
+            output = passed[tap].output
+            hidden = first_tensor(output)
+            if block in skipped:
+                hidden = hidden * 0 if block.is_branch else None
+            known[tap.module][tap.call] = Reply(output, hidden)
     with ExitStack() as stack:
-        for module, known in by_module.items():
-            stack.enter_context(replaced_forward(module, _answering(module.forward, known)))
+        for module, replies in known.items():
+            stack.enter_context(replaced_forward(module, _replying(module.forward, replies)))
         yield
 
 
-def _answering(forward: Callable[..., Any], known: dict[int, Any]) -> Callable[..., Any]:
+def _replying(forward: Callable[..., Any], replies: dict[int, Reply]) -> Callable[..., Any]:
     """A shared block still computes the passes whose output is not known."""
     calls = count()
 
-    def answer(*args: Any, **named: Any) -> Any:
-        output = known.get(next(calls))
-        return forward(*args, **named) if output is None else _with(output, first_tensor(output))
+    def reply(*args: Any, **named: Any) -> Any:
+        if (known := replies.get(next(calls))) is None:
+            return forward(*args, **named)
+        hidden = first_tensor([args, named]) if known.hidden is None else known.hidden
+        return _with(known.output, hidden)
 
-    return answer
+    return reply
 
 
 def _with(output: Any, hidden: torch.Tensor) -> Any:

@@ -1,18 +1,42 @@
-"""Summaries of a covariance spectrum, with intervals from each sample's influence on it."""
+"""Summaries of a layer's spectrum, with intervals from leaving out each sample in turn.
 
+Leaving a sample out takes a matrix of rank one from X^T X. That multiplies det(X^T X + s) by a
+factor that is known for every s, and integrals of its logarithm over s give the summaries without
+any new decomposition.
+"""
+
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from layerscope.numerics.arrays import host
-from layerscope.numerics.intervals import FEWEST, TOO_FEW, Margin, from_influence
+from layerscope.numerics.intervals import Margin, from_influence
 from layerscope.numerics.principal import Principal
 
 TINY = 1e-12
+SHIFTS = np.exp(np.arange(-40.0, 40.0))
+"""The values of s, evenly spaced in their logarithm, at which the integrals are summed."""
+ALPHA_RANKS = np.arange(11, 101)
+FEWEST_FOR_ALPHA = 20
 
 
 def entropy(p: np.ndarray) -> float:
     return float(-(p * np.log(p)).sum())
+
+
+def alpha(p: np.ndarray) -> float:
+    if len(p) < FEWEST_FOR_ALPHA:
+        return math.nan
+    return float(np.log(p) @ _alpha_weights(len(p)))
+
+
+def _alpha_weights(count: int) -> np.ndarray:
+    """Minus the slope of a weighted least-squares line is a weighted sum of the heights."""
+    ranks, weights = ALPHA_RANKS[count >= ALPHA_RANKS], np.zeros(count)
+    x = np.log(ranks) - np.average(np.log(ranks), weights=1 / ranks)
+    weights[ranks - 1] = -x / ranks / (x * x / ranks).sum()
+    return weights
 
 
 SUMMARIES: dict[str, Callable[[np.ndarray], float]] = {
@@ -22,6 +46,7 @@ SUMMARIES: dict[str, Callable[[np.ndarray], float]] = {
     "stable_rank": lambda p: 1 / p[0],
     "anisotropy": lambda p: p[0],
     "flatness": lambda p: len(p) * np.exp(np.log(p).mean()),
+    "alpha": alpha,
 }
 """Each is a function of the components' shares of the variance, largest first."""
 
@@ -30,36 +55,19 @@ def summary(name: str, energies: np.ndarray) -> float:
     return float(SUMMARIES[name](energies / energies.sum()))
 
 
+def rankme(energies: np.ndarray) -> float:
+    return summary("effective_rank", np.sqrt(energies))
+
+
 def margins(components: Principal) -> dict[str, Margin]:
-    """The jackknife margin of each summary of a centred layer's spectrum."""
-    p, found = components.energies / components.energies.sum(), {}
-    if len(components.x) < FEWEST:
-        return dict.fromkeys(SUMMARIES, Margin(note=TOO_FEW))
-    for name, logarithms in _without_each_sample(p, leverages(components)).items():
-        found[name] = from_influence(-logarithms).of_logarithm(summary(name, p))
-    rank = summary("effective_rank", p)
-    below, above = -np.log1p(-found["effective_rank"].below / rank), found["effective_rank"].above
-    found["entropy"] = found["effective_rank"]._replace(below=below, above=np.log1p(above / rank))
-    return found
-
-
-def leverages(components: Principal) -> np.ndarray:
-    """The share of each component's variance that goes if a sample is left out: N x components."""
-    whitened = host(components.whitened(len(components.energies)))
-    return whitened**2 * len(whitened) / (len(whitened) - 1)
-
-
-def _without_each_sample(p: np.ndarray, leverage: np.ndarray) -> dict[str, np.ndarray]:
-    """The logarithm of each summary, with no new decomposition.
-
-    Leaving a sample out takes a matrix of rank one from the covariance C. That multiplies
-    det(C + s) by 1 - sum(leverage p / (p + s)), and the integral of log det(C + s) over s gives the
-    entropy. The largest eigenvalue is followed to first order.
-    """
+    """The margin of each summary of a centred layer. The largest eigenvalue, and those that
+    `alpha` fits, are followed to first order."""
+    p, count = components.energies / components.energies.sum(), len(components.x)
+    leverage = _leverages(components) * count / (count - 1)  # the mean moves too
     own = leverage @ p
-    rest, shifts = (1 - own).clip(TINY), np.exp(np.arange(-30.0, 20.0))
-    factors = np.log1p(-(leverage @ (p[:, None] / (p[:, None] + shifts))).clip(0, 1 - TINY))
-    change = (factors + own[:, None] / (1 + shifts)) @ shifts + own
+    rest = (1 - own).clip(TINY)
+    change = (_log_factors(p, leverage) + own[:, None] / (1 + SHIFTS)) @ SHIFTS + own
+    entropies = (entropy(p) + change) / rest + np.log(rest)
     squares = p @ p - 2 * leverage @ p**2 + own**2
     largest = p[0] * (1 - leverage[:, 0]).clip(TINY) / rest
     # A sample that alone spans a direction takes one eigenvalue with it.
@@ -67,10 +75,32 @@ def _without_each_sample(p: np.ndarray, leverage: np.ndarray) -> dict[str, np.nd
     alone = left < 1e-6
     volume = np.log(p).sum() + np.log(np.where(alone, leverage @ (1 / p), left))
     size = (len(p) - alone).clip(1)
-    return {
-        "effective_rank": (entropy(p) + change) / rest + np.log(rest),
+    logarithms = {
+        "effective_rank": entropies,
         "participation_ratio": np.log(rest**2 / squares.clip(TINY**2)),
         "stable_rank": -np.log(largest),
         "anisotropy": np.log(largest),
         "flatness": volume / size - np.log(rest / size),
     }
+    slopes = leverage @ _alpha_weights(len(p)) if len(p) >= FEWEST_FOR_ALPHA else 0 * own
+    every = from_influence(np.column_stack([*(-each for each in logarithms.values()), slopes]))
+    found = {name: every.at(i).of_logarithm(summary(name, p)) for i, name in enumerate(logarithms)}
+    return found | {"entropy": every.at(0), "alpha": every.at(-1)}
+
+
+def rankme_margin(components: Principal) -> Margin:
+    p = components.energies / components.energies.sum()
+    factors, weights = _log_factors(p, _leverages(components)), np.sqrt(SHIFTS) / (2 * math.pi)
+    total = (np.sqrt(p).sum() + factors @ weights).clip(TINY)
+    weighted = np.sqrt(p) @ np.log(p) + factors @ (weights * (2 + np.log(SHIFTS)))
+    return from_influence(weighted / 2 / total - np.log(total)).of_logarithm(rankme(p))
+
+
+def _leverages(components: Principal) -> np.ndarray:
+    """Each sample's share of each component: N x components."""
+    return host(components.whitened(len(components.energies))) ** 2
+
+
+def _log_factors(p: np.ndarray, leverage: np.ndarray) -> np.ndarray:
+    """The change in log det(X^T X + s) if a sample is left out: N x shifts."""
+    return np.log1p(-(leverage @ (p[:, None] / (p[:, None] + SHIFTS))).clip(0, 1 - TINY))

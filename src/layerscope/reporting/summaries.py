@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pandas as pd
 
-from layerscope.errors import CONSTANT, OUTLIER, Undefined
+from layerscope.errors import CONSTANT, NARROW, NO_LABELS, OUTLIER, Undefined
 from layerscope.layers import blocks, by_depth
 from layerscope.reporting.paired import group_means
 
@@ -29,7 +29,7 @@ def first_seed(table: pd.DataFrame) -> pd.DataFrame:
 def gaps(name: str, table: pd.DataFrame) -> list[str]:
     """Why values are missing, unless it is only that a layer is constant, as `pos_embed` is."""
     notes = table["note"][table["value"].isna()]
-    notes = notes[~notes.str.endswith(CONSTANT) & (notes != OUTLIER)]
+    notes = notes[~notes.str.endswith(CONSTANT) & ~notes.isin([OUTLIER, NO_LABELS, NARROW])]
     count = f"{len(notes):,} of {len(table):,}"
     return [f"{name}: {count} values are undefined; {notes.mode()[0]}."] if len(notes) else []
 
@@ -56,6 +56,11 @@ def layers_of(table: pd.DataFrame) -> list[str]:
                 merged.insert(place, name)
             place = merged.index(name) + 1
     return by_depth(merged)
+
+
+def has_same_layers(pairs: pd.DataFrame) -> bool:
+    """Whether the two models of a comparison have one architecture, as far as names show."""
+    return set(pairs["layer_a"]) == set(pairs["layer_b"])
 
 
 def of_blocks(table: pd.DataFrame) -> pd.DataFrame:

@@ -29,6 +29,13 @@ TEXTS = [
     "detail",
     "figure",
     "test",
+    "by_fold",
+    "without_fold",
+    "modules",
+    "answer",
+    "ties",
+    "run_a",
+    "run_b",
 ]
 PLACES = [*KEYS, *LAYERS, "statistic", "seed_b", "checkpoint_b", "control", "rank", "head"]
 PLACES += ["samples", "shots", "distance", "example", "row", "column", "x"]

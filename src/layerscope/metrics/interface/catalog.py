@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from layerscope.metrics.interface import declaration
-from layerscope.metrics.interface.declaration import Metric, of_statistic
+from layerscope.metrics.interface.declaration import Metric
 
 FOLDER = Path(__file__).parents[1]
 LAUNCHER_HAS = (declaration.__name__, "layerscope.settings.base", "pydantic", "typing")
@@ -36,14 +36,4 @@ _FILES = sorted(FOLDER.glob("[!_.]*.py")) + sorted(FOLDER.glob("model/[!_.]*.py"
 METRICS = {file.stem: _declared_in(file) for file in _FILES}
 FIGURES = {
     figure.name: (metric, figure) for metric in METRICS.values() for figure in metric.figures
-}
-COMPARISONS = {
-    f"{name}_map": of_statistic(
-        f"{name}_map",
-        "heatmaps.layer_pairs",
-        f"{label} between the layers of two models, each at its last checkpoint.",
-        name,
-        label,
-    )
-    for name, label in (("cka", "CKA"), ("svcca", "SVCCA"))
 }

@@ -186,3 +186,26 @@ def general_figures(name: str) -> tuple[Figure, Figure]:
         of_statistic(f"{name}_by_layer", "general.by_layer", last, name, name),
         of_statistic(f"{name}_by_epoch", "general.by_checkpoint", series, name, name, series=True),
     )
+
+
+def comparison_figures(metric: Metric) -> tuple[Figure, Figure]:
+    """The figures of a pair metric between two models: all pairs, and each layer with its like."""
+    own = [each for each in metric.figures if each.draw == "heatmaps.layer_pairs"]
+    labels = {each.options["statistic"]: each.options["label"] for each in own}
+    name, label = next(iter(labels.items()), (metric.name, metric.name))
+    every = f"{label} between the layers of two models, each at its last checkpoint."
+    same = f"{label} of each layer with the same layer of the other model, if it has the same ones."
+    heatmap = of_statistic(f"{name}_map", "heatmaps.layer_pairs", every, name, label)
+    panels = {"panels": list(labels.items()) or [(name, label)]}
+    return (
+        replace(heatmap, options=heatmap.options | {"from_0_to_1": bool(own)}),
+        Figure(f"{name}_same_layer", "curves.same_layer", same, panels, shows=(name,)),
+    )
+
+
+RUN_MAP = Figure(
+    "best_match",
+    "heatmaps.run_pairs",
+    "For every two runs, the debiased CKA of their most similar blocks, and its chance level.",
+    shows=("best_match",),
+)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from layerscope.data.user_code import imported
 from layerscope.errors import InputError
 from layerscope.layers import EACH_TOKEN, LazyLayers, evenly
 from layerscope.metrics.interface import resampling
@@ -43,6 +44,13 @@ class Measurement:
     def built_in(cls, module: str, settings: dict[str, Any], **options: Any) -> "Measurement":
         found = import_module(module)
         return cls(found.METRIC, found.measure, settings, **options)
+
+    @classmethod
+    def named(cls, metric: str, settings: dict[str, Any], **options: Any) -> "Measurement":
+        """`metric` is a built-in metric's module, or the user's `module:function`."""
+        if ":" in metric:
+            return cls.of_function(imported(metric), metric.rpartition(":")[2], settings, **options)
+        return cls.built_in(metric, settings, **options)
 
     @classmethod
     def of_function(

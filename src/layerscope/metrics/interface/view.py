@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from layerscope.errors import Undefined
+from layerscope.errors import NO_LABELS, Undefined
 from layerscope.layers import LazyLayers
 from layerscope.numerics.arrays import Array, beside
 from layerscope.numerics.intervals import Estimate
@@ -55,7 +55,7 @@ class View:
     def classes(self) -> np.ndarray:
         """The labels as numbers from 0."""
         if self.labels is None or len(set(self.labels)) < 2:
-            raise Undefined("the samples need two or more different labels")
+            raise Undefined(NO_LABELS)
         if len(set(self.labels)) > max(0.9 * len(self.labels), 10):
             raise Undefined("nearly every sample has a label of its own, so they form no classes")
         return np.unique(self.labels, return_inverse=True)[1]

@@ -8,23 +8,16 @@ input's shape. The metric follows section 7.5 of TGO-II.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
 
-import torch
 from pydantic import PositiveInt
 
 from layerscope.metrics import cka
 from layerscope.metrics.interface.declaration import AtLastCheckpoint, Figure, Metric, by_layer
-from layerscope.metrics.interface.sample_means import SampleMeans
+from layerscope.metrics.interface.removal import Removal, Scores
 from layerscope.metrics.interface.view import Row, attempt, row
-from layerscope.models.measured_model import LONGEST_TEXT, MeasuredModel
-from layerscope.models.network import Layer
-from layerscope.models.objective import objective
-from layerscope.models.pooling import pool
-from layerscope.models.skipping import can_skip, recording, skipping
-from layerscope.numerics.intervals import Estimate
+from layerscope.models.measured_model import MeasuredModel
+from layerscope.numerics.intervals import Estimate, mean_of_samples
 
 
 class Settings(AtLastCheckpoint):
@@ -53,44 +46,18 @@ METRIC = Metric(
 )
 
 
-@torch.no_grad()
 def measure(measured: MeasuredModel, samples: int) -> Iterator[Row]:
-    blocks, chosen = measured.blocks, measured.samples[:samples].cut(LONGEST_TEXT)
-    goal, means, pooled = objective(measured), SampleMeans(), defaultdict(list)
-    network = measured.network
-    earlier = {block: before for before, block in pairwise(network.layers)}
-
-    def mean_token(layer: Layer, tokens: torch.Tensor) -> None:
-        mean_tokens[layer] = pool("mean", layer, tokens, batch).cpu()
-
-    for batch in goal.batches(chosen):
-        mean_tokens: dict[Layer, torch.Tensor] = {}
-        with recording(network.blocks) as passed, network.watching(batch, mean_token):
-            loss, accuracy = goal.score(batch, chosen)
-        means.add("", "loss", loss)
-        means.add("", "accuracy", accuracy)
-        for block in blocks:
-            if not can_skip(passed, block):
-                continue
-            given = block.layout.as_tokens(passed[block.parts[0]].given, batch.size)
-            # A branch may be given the stream after a norm, so the layer before stands for it.
-            entering = (
-                mean_tokens[earlier[block]]
-                if block.is_branch
-                else pool("mean", block, given, batch).cpu()
-            )
-            pooled[block.name].append([entering, mean_tokens[block]])
-            with skipping(passed, network.blocks[: network.blocks.index(block)], block):
-                without = goal.score(batch, chosen)
-            means.add(block.name, "loss_change", without[0] - loss, 0.0)
-            means.add(block.name, "accuracy_change", without[1] - accuracy, 0.0)
-    rows = list(means.rows(goal.note))
-    yield from (each for each in rows if not each["layer"])
-    for block in blocks:
-        if block.name in pooled:
-            sides = [torch.cat(side).numpy() for side in zip(*pooled[block.name], strict=True)]
-            yield from (each for each in rows if each["layer"] == block.name)
-            yield row("input_similarity", attempt(cka.estimate, *sides, True), layer=block.name)
-        else:
+    removal = Removal(measured, samples)
+    across, note = removal.across("mean"), removal.objective.note
+    scores = removal.scores([(block,) for block in across])
+    for name, values in scores[()]._asdict().items():
+        yield row(name, mean_of_samples(values, note=note), layer="")
+    for block in measured.blocks:
+        if block not in across:
             why = "changes its input's shape" if len(block.parts) == 1 else "is not one module"
             yield row("loss_change", Estimate(math.nan, note=f"the block {why}"), layer=block.name)
+            continue
+        for name, without, whole in zip(Scores._fields, scores[block,], scores[()], strict=True):
+            change = mean_of_samples(without - whole, 0.0, note)
+            yield row(f"{name}_change", change, layer=block.name)
+        yield row("input_similarity", attempt(cka.estimate, *across[block], True), layer=block.name)

@@ -15,8 +15,15 @@ from pydantic import (
 )
 
 from layerscope.errors import unknown
-from layerscope.metrics.interface.catalog import COMPARISONS, FIGURES, METRICS
-from layerscope.metrics.interface.declaration import Figure, Metric, MetricSettings, general_figures
+from layerscope.metrics.interface.catalog import FIGURES, METRICS
+from layerscope.metrics.interface.declaration import (
+    RUN_MAP,
+    Figure,
+    Metric,
+    MetricSettings,
+    comparison_figures,
+    general_figures,
+)
 from layerscope.pipeline.config.defaults import default_metrics
 from layerscope.settings.base import (
     FUNCTION,
@@ -186,7 +193,14 @@ class BaseRun(Section):
         for name in self.metrics or ():
             if found := re.fullmatch(FUNCTION, name):
                 figures = {figure.name for figure in general_figures(found[1])}
-                taken = {*type(self).model_fields, "findings", "all", "decoded"}
+                taken = {
+                    *type(self).model_fields,
+                    "findings",
+                    "answers",
+                    "best_match",
+                    "all",
+                    "decoded",
+                }
                 if found[1] in taken or figures & FIGURES.keys() or own[found[1]] != name:
                     raise ValueError(f"the name `{found[1]}` is taken. Rename the function {name}")
                 continue
@@ -225,6 +239,12 @@ class Comparison(Section):
     """The runs to compare, each with every other. A run alone compares its seeds."""
     match: Literal["identity", "row"] = "identity"
     """How samples are paired. `row` pairs different inputs, such as translations, line by line."""
+    metrics: Several[str] = ["cka", "svcca"]
+    """Metrics of two layers, with the first run's settings. `cka` is always among them."""
+
+    @property
+    def tables(self) -> list[str]:
+        return list(dict.fromkeys(["cka", *(name.rpartition(":")[2] for name in self.metrics)]))
 
     @model_validator(mode="before")
     @classmethod
@@ -258,13 +278,9 @@ class Study(Section):
         return [groups] if groups and (flat or not isinstance(groups, list)) else groups
 
     @property
-    def pairs(self) -> dict[tuple[str, str], str]:
-        """How the samples of each pair of runs are matched."""
-        return {
-            pair: group.match
-            for group in self.compare
-            for pair in combinations(group.runs * 2 if len(group.runs) == 1 else group.runs, 2)
-        }
+    def pairs(self) -> list[tuple[str, str]]:
+        groups = (group.runs * 2 if len(group.runs) == 1 else group.runs for group in self.compare)
+        return list(dict.fromkeys(pair for runs in groups for pair in combinations(runs, 2)))
 
     @property
     def known_figures(self) -> dict[str, tuple[Metric, Figure]]:
@@ -272,7 +288,11 @@ class Study(Section):
 
     @model_validator(mode="after")
     def _names_real_figures(self) -> Self:
-        for name in self.figures.only.keys() - self.known_figures.keys() - COMPARISONS.keys():
+        metrics = (metric for metric, _ in self.known_figures.values())
+        compared = {
+            each.name for metric in metrics for each in (RUN_MAP, *comparison_figures(metric))
+        }
+        for name in self.figures.only.keys() - self.known_figures.keys() - compared:
             raise unknown("figure in `figures.only`:", name, self.known_figures)
         return self
 
@@ -280,6 +300,15 @@ class Study(Section):
     def _comparable(self) -> Self:
         for name in {name for group in self.compare for name in group.runs} - self.runs.keys():
             raise unknown("run in `compare`:", name, self.runs)
+        pair_metrics = [name for name, metric in METRICS.items() if metric.kind == "pairs"]
+        for group in self.compare:
+            if len(set(group.runs)) < len(group.runs) != 2:
+                raise ValueError("a group in `compare` names a run twice")
+            for name in set(group.metrics) - set(pair_metrics):
+                if not re.fullmatch(FUNCTION, name):
+                    raise unknown("metric of two layers in `compare`:", name, pair_metrics)
+                if any(name not in (self.runs[run].metrics or ()) for run in group.runs):
+                    raise ValueError(f"to compare by {name}, list it in each run's `metrics` too")
         for a, b in self.pairs:
             drawn = [self.runs[name] for name in (a, b) if self.runs[name].model]
             if len({(run.samples, run.probe_seed) for run in drawn}) > 1:

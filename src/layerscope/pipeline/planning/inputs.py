@@ -4,14 +4,17 @@ import glob
 import os
 import re
 import sys
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from layerscope.data.folders import list_images
+from layerscope.pipeline.config.schema import Run
 from layerscope.settings.sections import CONCEPTS, Data, Model
-from layerscope.storage.files import digest
+from layerscope.storage.files import digest, read_text
 from layerscope.storage.hashes import KNOWN_HASHES, file_hashes, files_of
+from layerscope.storage.series import Checkpoint
 
 
 def data_digest(data: Data) -> str:
@@ -43,6 +46,22 @@ def _dataset_files(name: str | None) -> list[Path]:
     """Without the files that `datasets` itself adds to a folder when it is used."""
     files = sorted(Path(name).expanduser().rglob("[!.]*")) if name else []
     return [file for file in files if file.is_file() and not file.name.startswith("cache-")]
+
+
+def may_have_labels(run: Run, last: Checkpoint) -> bool:
+    """False only where a glance at the user's files shows that they have none."""
+    data = run.data
+    if data and data.images:
+        return any("/" in name for name in list_images(Path(data.images).expanduser()).names)
+    if data and data.texts:
+        return (
+            bool(data.label_column) or "label" in read_text(Path(data.texts).expanduser()).lower()
+        )
+    if not (data or run.labels) and zipfile.is_zipfile(str(last.path)):
+        with zipfile.ZipFile(str(last.path)) as archive:
+            names = archive.namelist()
+        return any(name.startswith("label") or not name.endswith(".npy") for name in names)
+    return True
 
 
 def model_files(model: Model) -> list[str]:

@@ -52,8 +52,9 @@ class Launch:
     def inputs(self, job: Job, dag: Any) -> list[str]:
         """The job's inputs. If it is out of date, Snakemake's graph is told to run it."""
         self.consider(job)
-        if job.output in self.outdated:
-            dag.forcefiles.add(job.output)
+        if job.output not in self.outdated:  # waiting for a job that reruns would rerun it too
+            return list(job.inputs)
+        dag.forcefiles.add(job.output)
         return [*job.inputs, *job.after]
 
     def mark_tables(self) -> None:

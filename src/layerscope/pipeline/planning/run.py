@@ -6,11 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from layerscope.metrics.interface.declaration import ProjectionSettings
+from layerscope.errors import unknown
+from layerscope.metrics.interface.declaration import ProjectionSettings, stored_arrays
 from layerscope.pipeline.config.schema import Run
 from layerscope.pipeline.jobs import Job
 from layerscope.pipeline.planning.code import fingerprint
-from layerscope.pipeline.planning.inputs import data_digest, model_files
+from layerscope.pipeline.planning.drawing import Drawing
+from layerscope.pipeline.planning.inputs import data_digest, may_have_labels, model_files
+from layerscope.pipeline.planning.job import job
 from layerscope.pipeline.planning.training import Training
 from layerscope.pipeline.planning.user_code import user_code
 from layerscope.storage import series
@@ -19,13 +22,8 @@ from layerscope.storage.hashes import files_of
 from layerscope.storage.series import Checkpoint
 
 RESULTS = Path("results")
-
-
-def job(stage: str, output: str | Path, *modules: str, **fields: Any) -> Job:
-    """`modules` are what the stage imports by name: ours, or the user's `module:function`."""
-    own = [user_code(name) for name in modules if ":" in name]
-    ours = fingerprint(f"layerscope.pipeline.stages.{stage}", *(m for m in modules if ":" not in m))
-    return Job(stage, str(output), digest(ours, own), **fields)
+ANSWERING = "probe", "semantic", "pruning", "spectrum", "stability"
+"""The metrics whose tables answer a question."""
 
 
 def training_code() -> str:
@@ -50,6 +48,8 @@ class RunPlan:
     run: Run
     maker: Callable[[str], str | None] = lambda _: None
     """The output of the job that writes a file, if a job of this study does."""
+    checks: Callable[[str], list[str]] = lambda _: []
+    """The outputs of the checks that a run must pass before any long work."""
 
     @property
     def folder(self) -> Path:
@@ -121,7 +121,10 @@ class RunPlan:
 
     def chosen(self, metric: str) -> list[int | None]:
         numbers = [checkpoint.number for checkpoint in self.checkpoints()]
-        return series.choose(numbers, self.run.settings_of(metric).checkpoints, metric)
+        settings = self.run.settings_of(metric)
+        if metric in self._optional and "checkpoints" not in settings.model_fields_set:
+            return numbers[-1:]
+        return series.choose(numbers, settings.checkpoints, metric)
 
     # Files
 
@@ -172,9 +175,16 @@ class RunPlan:
         makers = (self.maker(each.path) for each in checkpoints if each.path)
         return sorted(set(filter(None, makers)))
 
+    @cached_property
+    def _optional(self) -> list[str]:
+        """By default, labelled data gets a probe. Only a job can be sure that it has labels."""
+        by_default = not self.run.metrics and "samples" in self.run.traits
+        return ["probe"] if by_default and may_have_labels(self.run, self.checkpoints()[-1]) else []
+
     @property
     def metrics(self) -> list[str]:
-        return list(dict.fromkeys(["training"] * bool(self.run.train) + self.run.chosen_metrics))
+        named = ["training"] * bool(self.run.train) + self.run.chosen_metrics
+        return list(dict.fromkeys(named + self._optional))
 
     def table(self, metric: str) -> str:
         return f"{self.folder}/metrics/{metric}.csv"
@@ -188,6 +198,10 @@ class RunPlan:
         return f"{self.folder}/findings.csv"
 
     @property
+    def answers(self) -> list[str]:
+        return [f"{self.folder}/answers.csv"]
+
+    @property
     def figures(self) -> list[str]:
         return [
             figure.name
@@ -196,10 +210,20 @@ class RunPlan:
             if len(self.chosen(metric)) > 1 or not figure.series
         ]
 
-    def figure_tables(self, figure: str) -> list[str]:
-        metric, spec = self.run.figures[figure]
-        others = [name for name in spec.uses if name in self.metrics]
-        return [self.table(name) for name in (metric.name, *others)]
+    def drawing(self, name: str) -> Drawing:
+        """Any figure can be asked for, whether or not its metric is among the run's."""
+        if name not in self.run.figures:
+            raise unknown("figure", name, self.run.figures)
+        metric, figure = self.run.figures[name]
+        tables = [metric.name, *(other for other in figure.uses if other in self.metrics)]
+        # A manifest stands for the files that its job keeps.
+        kept = {"activations": self.extracted, "images": self.description, None: []}[figure.reads]
+        options = stored_arrays(figure, self.folder)
+        return Drawing(self.folder, figure, list(map(self.table, tables)), options, kept)
+
+    @cached_property
+    def drawings(self) -> dict[str, Drawing]:
+        return {name: self.drawing(name) for name in self.figures}
 
     def _spare(self, metric: str) -> list[str]:
         """The file of unmeasured samples, if a new head may have to be fitted on them."""
@@ -248,7 +272,7 @@ class RunPlan:
             "fine_tuning": str(self.training.folder) if fine_tuned else None,
         }
         checks = {
-            "checks": {name: self.run.declared(name).checks for name in self.metrics},
+            "checks": {name: self.run.declared(name).checks for name in self.run.chosen_metrics},
             "files": len(self.checkpoints()) * len(self.seeds),
             "projected": [name for metric in self.metrics for name in self._projected(metric)],
         }
@@ -273,7 +297,7 @@ class RunPlan:
             arguments=self._settings("model", "data"),
             watched=self.data_key,
             sources=self.model_files,
-            after=self.description,
+            after=self.description + self.checks(self.name),
         )
 
     def train_job(self, seed: int) -> Job:
@@ -305,6 +329,7 @@ class RunPlan:
             arguments=arguments,
             inputs=self.description + self.trained(seed) + self._made_elsewhere(checkpoints),
             sources=others + weight_files(checkpoints),
+            after=self.checks(self.name),
             parts=self.activation_files[seed][part * size :][:size],
         )
 
@@ -322,7 +347,9 @@ class RunPlan:
                 "measure",
                 table,
                 spec.module,
-                arguments=arguments | self._settings("intervals") | {"numbers": chosen},
+                arguments=arguments
+                | self._settings("intervals")
+                | {"numbers": chosen, "optional": metric in self._optional},
                 inputs=self.extracted,
                 watched=(spec.kind, spec.also_tokens),
                 advisory={"device": self.run.metrics_device, "seeds": files},
@@ -363,6 +390,10 @@ class RunPlan:
             advisory={"tables": self.tables},
         )
 
+    def answers_job(self) -> Job:
+        tables = [self.table(name) for name in ANSWERING if name in self.metrics]
+        return job("answers", self.answers[0], arguments={"tables": tables}, inputs=tables)
+
     @cached_property
     def jobs(self) -> list[Job]:
         """Every job up to the findings, each after those that it waits for."""
@@ -374,4 +405,4 @@ class RunPlan:
                 jobs.append(self.decode_job())
             jobs += map(self.train_job, self.seeds)
         jobs += (self.extract_job(*each) for each in self._parts)
-        return [*jobs, *map(self.metric_job, self.metrics), self.findings_job()]
+        return [*jobs, *map(self.metric_job, self.metrics), self.findings_job(), self.answers_job()]

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
+from itertools import combinations
 from pathlib import Path
-from typing import Any
 
 from layerscope.errors import InputError, unknown
-from layerscope.metrics.interface.catalog import COMPARISONS
-from layerscope.metrics.interface.declaration import Figure, stored_arrays
 from layerscope.pipeline.config.schema import Study
 from layerscope.pipeline.jobs import Job
 from layerscope.pipeline.planning.code import PACKAGE
-from layerscope.pipeline.planning.run import RESULTS, RunPlan, job
+from layerscope.pipeline.planning.comparison import ComparisonPlan
+from layerscope.pipeline.planning.drawing import Drawing
+from layerscope.pipeline.planning.job import job
+from layerscope.pipeline.planning.run import RESULTS, RunPlan
 from layerscope.storage.hashes import unreadable
 
 
@@ -24,7 +25,10 @@ class StudyPlan:
 
     @cached_property
     def runs(self) -> dict[str, RunPlan]:
-        return {name: RunPlan(name, run, self._maker) for name, run in self.study.runs.items()}
+        return {
+            name: RunPlan(name, run, self._maker, self._checks)
+            for name, run in self.study.runs.items()
+        }
 
     def _maker(self, file: str) -> str | None:
         """The output of the job that writes this file, if one run reads another's activations."""
@@ -36,8 +40,22 @@ class StudyPlan:
         return {os.path.realpath(file): manifest for file, manifest in every}
 
     @cached_property
-    def pairs(self) -> dict[str, tuple[RunPlan, RunPlan]]:
-        return {f"{a}--{b}": (self.runs[a], self.runs[b]) for a, b in self.study.pairs}
+    def comparisons(self) -> dict[str, ComparisonPlan]:
+        """By folder. A pair that is in several groups has the metrics of them all."""
+        found: dict[tuple[str, ...], ComparisonPlan] = {}
+        for group in self.study.compare:
+            whole = tuple(group.runs * 2 if len(group.runs) == 1 else group.runs)
+            for names in (whole, *combinations(whole, 2)):
+                metrics, is_group = group.tables, names == whole
+                if earlier := found.get(names):
+                    metrics, is_group = [*earlier.metrics, *metrics], is_group or earlier.is_group
+                runs, by_row = tuple(self.runs[name] for name in names), group.match == "row"
+                found[names] = ComparisonPlan(runs, by_row, (*dict.fromkeys(metrics),), is_group)
+        return {plan.name: plan for plan in found.values()}
+
+    def _checks(self, run: str) -> list[str]:
+        own = (c for c in self.comparisons.values() if run in (each.name for each in c.runs))
+        return [file for comparison in own for file in comparison.check]
 
     def __getitem__(self, run: str) -> RunPlan:
         if run not in self.runs:
@@ -56,30 +74,25 @@ class StudyPlan:
             except InputError as error:
                 raise InputError(f"runs.{plan.name}: {error}") from None
 
+    @property
+    def parts(self) -> list[RunPlan | ComparisonPlan]:
+        return [*self.runs.values(), *self.comparisons.values()]
+
     def images(self, *formats: str) -> list[str]:
-        named = [(plan.folder, figure) for plan in self.runs.values() for figure in plan.figures]
-        named += [
-            (RESULTS / "compare" / pair, figure) for pair in self.pairs for figure in COMPARISONS
-        ]
-        return [
-            f"{folder}/figures/{figure}.{suffix}" for folder, figure in named for suffix in formats
-        ]
+        drawings = (each for part in self.parts for each in part.drawings.values())
+        return [drawing.image(suffix) for drawing in drawings for suffix in formats]
 
     def targets(self) -> list[str]:
+        """Snakemake remakes a missing file only if it is named."""
         files = [str(RESULTS / "report.html"), *self.images(*self.study.figures.formats)]
         for plan in self.runs.values():
-            # Snakemake remakes a missing file only if it is named.
-            files += [
-                *plan.description,
-                *plan.trained(),
-                *plan.extracted,
-                *plan.tables,
-                plan.findings,
-            ]
-        return files
+            files += [*plan.description, *plan.trained(), *plan.extracted, plan.findings]
+        return files + [file for part in self.parts for file in (*part.tables, *part.answers)]
 
     def table_jobs(self) -> Iterator[Job]:
         """Every job up to the tables and findings, each after those that it waits for."""
+        yield from (plan.prepare_job() for plan in self.runs.values() if plan.run.model)
+        yield from (each.check_job() for each in self.comparisons.values() if each.check)
         needs = {plan.name: plan.reads_runs for plan in self.runs.values()}
         try:
             for name in list(TopologicalSorter(needs).static_order()):
@@ -89,64 +102,14 @@ class StudyPlan:
                 f"the run {error.args[1][0]} reads activations that are made from its own output. "
                 "Keep your activations outside its folder."
             ) from None
-        for pair in self.pairs:
-            yield from (
-                self.compare_job(pair, each.options["statistic"]) for each in COMPARISONS.values()
-            )
+        yield from (job for each in self.comparisons.values() for job in each.jobs)
 
-    def figure_job(self, run: str, figure: str, suffix: str) -> Job:
-        image = f"{self[run].folder}/figures/{figure}.{suffix}"
-        plan = self[run]
-        if figure not in plan.run.figures:
-            raise unknown("figure", figure, plan.run.figures)
-        spec = plan.run.figures[figure][1]
-        # A manifest stands for the files that its job keeps.
-        kept = {"activations": plan.extracted, "images": plan.description, None: []}[spec.reads]
-        stored = stored_arrays(spec, plan.folder)
-        return self._drawing(spec, image, stored, plan.figure_tables(figure), kept)
-
-    def comparison_figure_job(self, pair: str, figure: str, suffix: str) -> Job:
-        folder, spec = RESULTS / "compare" / pair, COMPARISONS[figure]
-        sides = [f"Layer of {plan.name}" for plan in self.pairs[pair]]
-        table = f"{folder}/metrics/{spec.options['statistic']}.csv"
-        return self._drawing(
-            spec, f"{folder}/figures/{figure}.{suffix}", {"sides": sides}, [table], []
-        )
-
-    def _drawing(
-        self,
-        figure: Figure,
-        image: str,
-        options: dict[str, Any],
-        tables: list[str],
-        kept: list[str],
-    ) -> Job:
-        module = f"layerscope.reporting.figures.{figure.draw.split('.')[0]}"
-        look = self.study.figures.look(figure.name)
-        arguments = {"function": figure.draw, "options": figure.options | options, "look": look}
-        return job(
-            "draw", image, module, arguments=arguments | {"tables": tables}, inputs=tables + kept
-        )
-
-    def compare_job(self, pair: str, metric: str) -> Job:
-        first, second = self.pairs[pair]
-        own = first.metric_job(metric).arguments
-        one_trains = bool(first.run.train) != bool(second.run.train)
-        arguments = {name: own[name] for name in ("metric", "settings", "intervals")} | {
-            "by_row": self.study.pairs[first.name, second.name] == "row",
-            "held_out_only": one_trains and first.data_key == second.data_key,
-            "first": [files[-1] for files in first.activation_files.values()],
-            "second": [files[-1] for files in second.activation_files.values()],
-        }
-        table = RESULTS / "compare" / pair / f"metrics/{metric}.csv"
-        inputs = first.extracted + second.extracted
-        return job("compare", table, own["metric"], arguments=arguments, inputs=inputs)
+    def figure_job(self, drawing: Drawing, suffix: str) -> Job:
+        return drawing.job(suffix, self.study.figures.look(drawing.figure.name))
 
     def report_job(self) -> Job:
-        figures = {
-            name: figure for name, (_, figure) in self.study.known_figures.items()
-        } | COMPARISONS
-        images = [(path, figures[Path(path).stem].caption) for path in self.images("png")]
+        drawings = [each for part in self.parts for each in part.drawings.values()]
+        images = [(each.image("png"), each.figure.caption) for each in drawings]
         runs = [
             (
                 name,
@@ -160,7 +123,7 @@ class StudyPlan:
             )
             for name, plan in self.runs.items()
         ]
-        comparisons = [str(RESULTS / "compare" / pair / "metrics/cka.csv") for pair in self.pairs]
+        comparisons = [each.tables[0] for each in self.comparisons.values()]
         inputs = self.images("png") + comparisons
         for plan in self.runs.values():
             inputs += [plan.findings, *plan.tables, *plan.extracted, *plan.description]

@@ -1,6 +1,7 @@
 """Reduce a run's stored activations to one metric's table."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from layerscope.data.user_code import imported
 from layerscope.errors import InputError
 from layerscope.identity import labels_disagree, match
 from layerscope.metrics.interface.running import Measurement
@@ -28,13 +28,14 @@ def measure(
     settings: dict[str, Any],
     numbers: list[int | None],
     intervals: bool,
+    optional: bool,
     device: str,
     seeds: list[list[Path]],
     cache: Path,
     code: str,
     memory_mb: int | None = None,
 ) -> None:
-    """`metric` is a built-in metric's module, or the user's `module:function`."""
+    """An `optional` metric is one that the user did not ask for. It may lack its labels."""
     (placed, memory), read = _device_options(device, memory_mb), count(1)
 
     def place(layer: np.ndarray) -> Any:
@@ -48,15 +49,11 @@ def measure(
             group = [(each.keys, each.activations.take(orders[each.path])) for each in opened]
             return list(measurement.of_activations(group))
 
-    options: dict[str, Any] = {
-        "intervals": intervals,
-        "memory": memory,
-        "place": place,
-    }
-    if ":" in metric:
-        measurement = Measurement.of_function(imported(metric), table.stem, settings, **options)
-    else:
-        measurement = Measurement.built_in(metric, settings, **options)
+    measurement = Measurement.named(
+        metric, settings, intervals=intervals, memory=memory, place=place
+    )
+    if optional:
+        measurement = replace(measurement, metric=replace(measurement.metric, checks=()))
     orders = _aligned([file for files in seeds for file in files], numbers)
     chosen = ([file for file in files if file in orders] for files in seeds)
     groups = [group for files in chosen for group in measurement.groups(files)]

@@ -202,13 +202,15 @@ class Canvas:
         else:
             self.figure.legend(handles, names, loc=place, **options)
 
-    def depth_colours(self, layers: Sequence[str], axes: Sequence[Axes]) -> dict[str, Any]:
+    def depth_colours(
+        self, layers: Sequence[str], axes: Sequence[Axes], label: str = "Layer"
+    ) -> dict[str, Any]:
         """A colour for each layer, explained by a bar beside the panels."""
         colours = self.colours(len(layers))
         scale = ScalarMappable(
             BoundaryNorm(np.arange(len(layers) + 1), len(layers)), ListedColormap(colours)
         )
-        bar = self.colorbar(scale, axes, label="Layer", aspect=30, pad=0.02)
+        bar = self.colorbar(scale, axes, label=label, aspect=30, pad=0.02)
         name_ticks(bar.ax.yaxis, [short(layer) for layer in layers], offset=0.5)
         bar.ax.minorticks_off()
         return dict(zip(layers, colours, strict=True))

@@ -1,6 +1,7 @@
 """Statistics against depth, time, rank, scale and distance."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise, product
 
 import pandas as pd
@@ -8,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from layerscope.errors import Undefined
+from layerscope.layers import by_depth
 from layerscope.reporting import summaries
 from layerscope.reporting.figures.canvas import (
     Canvas,
@@ -26,6 +28,7 @@ from layerscope.reporting.figures.canvas import (
 from layerscope.reporting.summaries import (
     at_last,
     block_mean,
+    has_same_layers,
     layers_of,
     left_out,
     of,
@@ -156,7 +159,8 @@ def mean_by_checkpoint(canvas: Canvas, table: pd.DataFrame, statistic: str, labe
         line = over_seeds(rows, "checkpoint")
         curve(ax, line.index, line, colour, entry)
     time_axis(ax, table)
-    ax.set(ylabel=label, title=f"mean over pairs of blocks\n{left_out(pairs)}".strip())
+    over = "blocks" if "layer" in table else "pairs of blocks"
+    ax.set(ylabel=label, title=f"mean over {over}\n{left_out(pairs)}".strip())
     canvas.legend(table)
 
 
@@ -171,6 +175,40 @@ def adjacent(canvas: Canvas, table: pd.DataFrame, statistic: str, label: str) ->
     name_ticks(ax.xaxis, [f"{short(a)}-{short(b)}" for a, b in pairwise(layers)])
     ax.set(xlabel="Adjacent layers", ylabel=label, title=title(moment(rows), chance))
     canvas.legend(table)
+
+
+def pruning(canvas: Canvas, table: pd.DataFrame) -> None:
+    """A line for each length of run, against the run's first block."""
+    last = at_last(table)
+    layers = by_depth([*last["layer_a"], *last["layer_b"]])
+    labels = {"loss_change": "Rise in loss when removed", "angular_distance": "Angular distance"}
+    axes, lengths = canvas.panels(2), sorted(last["blocks"].unique())
+    colours = canvas.depth_colours([f"{n:g}" for n in lengths], axes, "Blocks removed")
+    for ax, (name, label) in zip(axes, labels.items(), strict=True):
+        for length, rows in of(last, name).groupby("blocks"):
+            line = over_seeds(rows, "layer_a").reindex(layers).assign(chance=math.nan)
+            curve(ax, range(len(layers)), line, colours[f"{length:g}"], alpha=0.1, markersize=2.5)
+        depth_axis(ax, layers, "First block removed")
+        ax.set(ylabel=label, title=moment(last))
+        log_if_wide(ax, of(last, name).assign(chance=math.nan))
+    canvas.legend(table)
+
+
+def same_layer(
+    canvas: Canvas, table: pd.DataFrame, panels: Panels, sides: Sequence[str] = ("Layer",)
+) -> None:
+    """Each layer of one model with the same layer of another, or else with its closest there."""
+    if has_same_layers(table):
+        rows, across = table[table["layer_a"] == table["layer_b"]], "Layer"
+    else:
+        table = table.dropna(subset="value")
+        closeness = table["value"].where(table["statistic"] != "procrustes", -table["value"])
+        places = [table[name] for name in ("seed", "seed_b", "pooling", "statistic", "layer_a")]
+        rows = table.loc[closeness.groupby(places, sort=False).idxmax()].assign(chance=math.nan)
+        across = f"{sides[0]}, with its best match"
+    by_layer(canvas, rows.assign(layer=rows["layer_a"]), panels, close_up=True)
+    for ax in canvas.axes:
+        ax.set_xlabel(across)
 
 
 def training(canvas: Canvas, table: pd.DataFrame) -> None:

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from layerscope.errors import Undefined
-from layerscope.reporting.figures.canvas import Canvas
+from layerscope.reporting.figures.canvas import Canvas, pooling_name
 from layerscope.reporting.figures.style import PLAIN_TEXT, require_font, style
 from layerscope.reporting.summaries import require_values
 
@@ -33,6 +33,16 @@ class StyledFigure(Figure):
         with io.BytesIO() as buffer:
             self.savefig(buffer, format="png", dpi=110)
             return buffer.getvalue()
+
+
+def apart(rows: pd.DataFrame, column: str, pooling: str | None = None) -> pd.DataFrame:
+    """Figures keep poolings apart, so each run's name in this column is joined to its pooling's."""
+    if pooling in rows["pooling"].to_numpy():
+        rows = rows[rows["pooling"] == pooling]
+    names = rows[column].astype(object).fillna("").astype(str)
+    if column != "pooling" and rows["pooling"].nunique() > 1:
+        names = names + ", " + rows["pooling"].map(pooling_name)
+    return rows.assign(pooling=names)
 
 
 def draw(

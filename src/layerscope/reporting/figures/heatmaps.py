@@ -85,6 +85,20 @@ def layer_pairs(
         canvas.footnote(f"{pairing.capitalize()}.")
 
 
+def run_pairs(canvas: Canvas, table: pd.DataFrame) -> None:
+    """Each cell gives its value, and below it the chance level of such a maximum."""
+    runs = list(dict.fromkeys([*table["run_a"], *table["run_b"]]))
+    both = pd.concat([table, table.assign(run_a=table["run_b"], run_b=table["run_a"])])
+    side = max(3.0, 1.2 + 0.6 * len(runs))
+    [ax] = canvas.panels(1, size=(side + 0.6, side))
+    image = _matrix(ax, both, "run_a", "run_b", [runs, runs], len(runs), vmin=0, vmax=1)
+    for (a, b), own in both.groupby(["run_a", "run_b"])[["value", "chance"]].mean().iterrows():
+        text, colour = "{:.2f}\n({:.2f})".format(*own), "black" if own["value"] > 0.6 else "white"
+        ax.text(runs.index(b), runs.index(a), text, ha="center", va="center", color=colour)
+    ax.set(xlabel="Run", ylabel="Run", title="best pair of blocks (chance)")
+    canvas.colorbar(image, ax=ax, label="Debiased CKA", aspect=30, pad=0.02)
+
+
 def checkpoint_pairs(canvas: Canvas, table: pd.DataFrame) -> None:
     rows = of(table, "stability").astype({"checkpoint": float})
     rows = pd.concat(

@@ -1,0 +1,33 @@
+"""Which blocks can be pruned? For each length, the run that costs least to remove."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from layerscope.reporting.answers.candidates import ALL_TIED, Answer, Candidates, answer, tied_with
+from layerscope.reporting.summaries import at_last, of
+from layerscope.reporting.wording import with_interval
+
+
+def answers(table: pd.DataFrame) -> Iterator[Answer]:
+    last = at_last(table)
+    costs = of(last, "loss_change").dropna(subset="value")
+    ends = costs["layer_a"].where(costs["layer_a"] == costs["layer_b"])
+    costs = costs.assign(name=ends.fillna(costs["layer_a"] + " to " + costs["layer_b"]))
+    for length, rows in costs.groupby("blocks"):
+        question, found = f"prune_{int(length)}", Candidates(rows, sign=-1)
+        if not found.names:
+            detail = f"The seeds have no run of {int(length)} on all their shortlists."
+            yield answer(question, "", f"{detail} Raise `shortlist`.")
+            continue
+        (text, ties), numbers = found.choice(), found.held_out()
+        best = found.seeds[0].iloc[found.best]
+        detail = (
+            f"Removing {found.names[found.best]} ({best['modules'].replace(' ', ', ')}) changes "
+            f"the {best['note'].split(';')[0]} by {with_interval(*numbers)}."
+        )
+        detail += " No other run clearly costs more." if text == ALL_TIED else tied_with(ties)
+        possible = of(last, "angular_distance").query("blocks == @length")["layer_a"].nunique()
+        if possible > len(found.names):
+            detail += f" The loss was measured for {len(found.names)} of {possible} runs."
+        yield answer(question, text, detail, *numbers, ties=ties)
