@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: run test lint docs bench test-models test-calibration test-conda test-install test-slurm test-kills
 
 run: .venv/.base  ## the default study; add options with ARGS="..."
-	$(BIN)/snakemake --cores all $(ARGS)
+	@$(BIN)/layerscope run $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n auto --dist loadgroup $(ARGS)
@@ -33,8 +33,8 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.base: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e .
-	touch $@
+	$(BIN)/pip install --quiet -e .
+	@touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[$*]"

@@ -11,12 +11,8 @@ ROOT = Path(workflow.basedir)
 # From a checkout, the library need not be installed.
 sys.path.insert(0, str(ROOT / "src"))
 
-from layerscope.pipeline.planning.launch import (
-    prefer_in_jobs,
-    report_failures,
-    report_success,
-    start,
-)
+from layerscope.pipeline.planning.ending import after_failure, after_success
+from layerscope.pipeline.planning.launch import prefer_in_jobs, start
 
 prefer_in_jobs(ROOT / "src")
 launch = start(
@@ -52,8 +48,8 @@ onstart:
 
 
 onsuccess:
-    report_success()
+    after_success(launch)
 
 
 onerror:
-    report_failures()
+    after_failure(launch)

@@ -131,6 +131,14 @@ def run_study(config, measure=True):
     return launch.plan
 
 
+def run_to_report(config):
+    plan = run_study(config)
+    for drawing in (each for part in plan.parts for each in part.drawings.values()):
+        run_job(plan.figure_job(drawing, "png"))
+    run_job(plan.report_job())
+    return plan
+
+
 def run_stages(run, name="run", measure=True):
     return run_study({"runs": {name: run}}, measure)[name]
 
@@ -204,6 +212,14 @@ def snakemake(folder, *arguments, root=ROOT, ok=True, env=None):
     )
     assert (done.returncode == 0) == ok, done.stdout[-6000:]
     return done.stdout
+
+
+def same_but_for_rounding(first, second, atol=1e-4):
+    """The interval of a CKA near 1, from a dozen samples, magnifies the rounding of float32."""
+    ends = ["low", "high"]
+    rest = (each.drop(columns=[*ends, "error_pattern"]) for each in (first, second))
+    pd.testing.assert_frame_equal(*rest, atol=atol)
+    pd.testing.assert_frame_equal(first[ends], second[ends], atol=2e-3)
 
 
 def same_tables(first, second):

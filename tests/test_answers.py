@@ -1,14 +1,17 @@
 """Each answer on planted data, and on data where there is nothing to find."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from support import (
     TINY,
     image_folder,
     jobs,
+    read_h5,
     run_stages,
     small_llama,
     snakemake,
@@ -269,3 +272,55 @@ def test_the_trainers_callback(here):
     trainer.train()
     assert steps == [0, 0, 4, 5, 8, 10, 10] and len(list(Path("by_step").glob("*.h5"))) == 4
     assert ls.answer(recorder.tables)["answer"].item() == "none"
+
+
+def test_two_seeds_are_enough_for_a_clear_answer():
+    signals = [0.1] * 5 + [0.9] + [0.1] * 6
+    seeds = pd.concat(probed(seed, signals, 200).assign(seed=seed) for seed in (0, 1))
+    assert list(answer(seeds, "best_layer")[["answer", "ties"]]) == ["block_06", ""]
+
+
+def test_a_missing_value_or_interval_is_no_tie():
+    before, noise = np.random.default_rng(0).normal(size=(2, 3, 100, 4))
+    after = named(before + noise * np.reshape([0.1, 2, 0.1], (3, 1, 1)))
+    found = answer(ls.measure(named(before), "cka", other=after, intervals=False), "most_changed")
+    assert found["answer"] == "block_02" and "no interval, so others" in found["detail"]
+    dead = named(before) | {"block_03": np.ones((100, 4))}
+    found = answer(ls.measure(named(before), "cka", other=dead), "most_changed")
+    assert found["answer"] == "unknown" and "no value for block_03" in found["detail"]
+    with pytest.raises(ValueError, match="at least 10 samples"):
+        ls.answer(probed(0, [1], 8))
+
+
+def test_an_outlier_hides_no_collapse_and_plain_pandas_can_read_the_table(here):
+    steps = series(np.random.default_rng(0), ranks=(32, *[2] * 7))
+    steps[70]["block_02"][0] *= 300
+    table = ls.measure({n: {"0": x["block_02"]} for n, x in steps.items()}, "spectrum")
+    table.to_csv("spectrum.csv", index=False)
+    assert answer(pd.read_csv("spectrum.csv"), "collapse")["answer"] == "0"
+
+
+@pytest.mark.parametrize("pooling", ["cls", None])
+@pytest.mark.parametrize("spoilt", ["cls_token", "head.weight"])
+def test_nan_weights_never_stop_training_or_change_the_poolings(here, pooling, spoilt):
+    model = tiny_vit()
+    recorder = ls.Recorder(model, [torch.randn(8, 3, 16, 16)], "records", pooling)
+    first = read_h5(recorder.record(step=0))
+    model.get_parameter(spoilt).data.fill_(torch.nan)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        path = recorder.record(step=1)
+    assert read_h5(path).keys() == first.keys() if path else "NaN" in str(caught[-1].message)
+
+
+def test_a_live_metric_that_fails_later_does_not_stop_training(here):
+    divisors, model = [1], tiny_vit()
+
+    def fragile(x):
+        return float(x.std()) / divisors[-1]
+
+    recorder = ls.Recorder(model, [torch.randn(8, 3, 16, 16)], "records", metrics=fragile)
+    recorder.record(step=0)
+    divisors.append(0)
+    with pytest.warns(UserWarning, match="`fragile` failed at step_1"):
+        assert recorder.record(step=1).exists()

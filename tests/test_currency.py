@@ -25,6 +25,7 @@ from support import (
     replace_keeping_time,
     run_stages,
     run_study,
+    same_but_for_rounding,
     snakemake,
     state_of,
     stored,
@@ -162,7 +163,9 @@ def test_a_table_that_was_not_brought_up_to_date_is_not_served(here):
     before, expected = Path("a.npz").read_bytes(), save_arrays("a.npz", 1)
     write_config(here, {"run": run})
     snakemake(here, CKA)
-    assert list(ls.load("results/run")) == ["cka"] and cka_of() == pytest.approx(expected)
+    assert list(ls.load("results/run")) == ["cka", "answers"] and cka_of() == pytest.approx(
+        expected
+    )
     with pytest.raises(KeyError, match="out of date"):
         ls.load("results/run")["twonn"]
     Path("a.npz").write_bytes(before)
@@ -241,7 +244,7 @@ def test_a_renamed_run_reuses_its_checkpoints(here, photos):
     output = snakemake(here, CKA)
     assert "Its checkpoints are reused" in output and "training seed" not in output
     shutil.rmtree("results/old")
-    pd.testing.assert_frame_equal(ls.load("results/run")["cka"], old, atol=1e-4)
+    same_but_for_rounding(ls.load("results/run")["cka"], old)
     assert "Nothing to be done" in snakemake(here, CKA)
 
 
@@ -257,9 +260,9 @@ def test_a_folder_of_release_0_1_0_opens_and_trains_nothing_again(here):
     assert state_of("results", "*.safetensors") == weights
     for name, tables in old.items():
         for table in ("cka", "training"):
-            pd.testing.assert_frame_equal(
-                ls.load(f"results/{name}")[table], tables[table], atol=1e-4
-            )
+            kept = tables[table].drop(columns=["low", "high", "note"])  # intervals are made anew
+            new = ls.load(f"results/{name}")[table]
+            pd.testing.assert_frame_equal(new[kept.columns], kept, atol=1e-4)
 
 
 class MovingHub(BaseHTTPRequestHandler):
@@ -305,7 +308,7 @@ def test_a_hub_model_is_resolved_once_and_then_works_offline(here, photos):
         hub.shutdown()
     assert hub.moves == 1
     for name in ("cka", "attention"):
-        pd.testing.assert_frame_equal(ls.load("results/run")[name], expected[name], atol=1e-4)
+        same_but_for_rounding(ls.load("results/run")[name], expected[name])
     shutil.rmtree("results/run")
     snakemake(here, CKA, env=env | {"HF_HUB_OFFLINE": "1"})
     assert json.loads(Path("results/run/run.json").read_text())["commits"] == {"main": f"{1:040d}"}

@@ -116,7 +116,7 @@ def test_every_metric_of_stored_activations_takes_tokens(here):
     study = run_study({"runs": runs, "compare": [["a", "b"]]})
     assert stored(study["a"])["none"]["block_02"].shape == (200, 16)
     for name, table in draw_all(study["a"]).items():
-        if name != "findings":
+        if name not in ("answers", "findings"):
             assert table.query("pooling == 'none'")["value"].notna().any(), name
     compared = ls.load("results/compare/a--b")["cka"].query("statistic == 'cka'")
     assert set(compared["pooling"]) == {"last", "none"} and compared["low"].notna().all()

@@ -100,7 +100,7 @@ def test_a_full_disk_leaves_nothing_half_written(photos, capsys, file):
 def test_a_run_that_cannot_fit_is_refused_at_once(photos):
     with pytest.raises(InputError, match=r"needs [\d,.]+ GB more"):
         huge = {"timm": "vit_small_patch16_224"}
-        run_stages(training_run(epochs=10_000, seeds=list(range(1000))) | {"model": huge})
+        run_stages(training_run(epochs=10_000, seeds=list(range(20))) | {"model": huge})
 
 
 def arrays():
@@ -133,7 +133,7 @@ def test_a_job_that_is_killed_alone_is_named(here, photos):
     assert "was killed, which usually means" in launcher.communicate()[1]
 
 
-def test_a_file_system_without_locks(photos, monkeypatch):
+def test_a_file_system_without_locks(photos, monkeypatch, capsys):
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
@@ -144,7 +144,7 @@ def test_a_file_system_without_locks(photos, monkeypatch):
         monkeypatch.setattr(fcntl, "flock", refuse)
         assert locking.take_over()
         run_stages(training_run() | {"metrics": ["cka"]})
-    assert "measured 3 of 3" in Path("results/logs/measure.log").read_text()
+    assert "measured 3 of 3" in capsys.readouterr().err
     assert ls.load(plan.folder)["cka"]["value"].notna().any()
 
 
@@ -171,6 +171,6 @@ def test_a_table_that_left_the_config_is_not_taken_for_current(here):
     run_stages(arrays() | {"metrics": ["twonn", "cka"]})
     write_config(here, {"run": arrays() | {"metrics": ["cka"]}})
     snakemake(here, "results/run/activations/seed_0/part_0.json")
-    assert list(ls.load("results/run")) == ["cka"]  # the findings were drawn from both
+    assert list(ls.load("results/run")) == ["cka", "answers"]  # the findings were drawn from both
     with pytest.raises(KeyError, match="may be out of date"):
         ls.load("results/run")["twonn"]

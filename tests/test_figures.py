@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from support import run_stages
+from support import run_stages, tiny_llama
 
 import layerscope as ls
+from layerscope.metrics.interface.catalog import FIGURES
+from layerscope.reporting.findings.table import CLAIMS
 
 METRICS = ["cka", "svcca", "rsa", "twonn", "dimension_scale", "spectrum", "pca", "separability"]
 
@@ -55,3 +57,38 @@ def test_each_layer_has_its_chance_though_their_samples_differ_in_count(here):
     ax = run(layers, metrics=["dimension_scale"])[1].plot("dimension_scale").axes[0]
     wide, narrow = (line.get_ydata() for line in ax.lines if line.get_gid() == "chance")
     assert (wide > 5.5).all() and (narrow < 3).all()  # the layers have 8 and 2 dimensions
+
+
+def test_the_data_fill_the_axes_and_a_far_chance_level_is_noted():
+    rng = np.random.default_rng(0)
+    layers = {
+        f"model.layers.{i}.self_attn": rng.normal(size=(300, 2 + i)) @ rng.normal(size=(2 + i, 60))
+        for i in range(3)
+    }
+    table = ls.measure(layers, "twonn")
+    ax = ls.plot(table)
+    assert np.ptp(ax.get_ylim()) < 1.3 * (table["high"].max() - table["low"].min())
+    assert ax.texts[0].get_text().startswith("↑ chance ")
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["0", "1", "2"]
+
+
+def test_a_claim_leads_to_figures_of_every_table_that_it_reads():
+    for claim in CLAIMS:
+        figures = [FIGURES[name] for name in (claim.figure, *claim.other_figures.split())]
+        shown = {name for metric, figure in figures for name in (metric.name, *figure.uses)}
+        assert shown >= set(claim.tables), claim.name
+
+
+@pytest.mark.hub
+def test_a_task_on_a_series_is_drawn_through_training_and_names_its_model(here):
+    models = [tiny_llama(f"model_{seed}", seed) for seed in (0, 1)]
+    run = {"model": {"hf": models}, "data": {"task": "modular"}, "layers": [1, 32]}
+    plan = run_stages(run | {"metrics": ["probe", "pca", "behaviour"], "behaviour": {"shots": [1]}})
+    results = ls.load(plan.folder)
+    assert plan.drawings["probe_by_epoch"].subject == "run: model_0"
+    for name in ("probe_by_epoch", "accuracy_by_epoch"):
+        figure = results.plot(name)
+        assert (
+            list(figure.axes[0].lines[0].get_xdata()) == [0, 1] and figure.get_suptitle() == "run"
+        )
+    assert [ax.get_title()[:6] for ax in results.plot("pca_by_epoch").axes] == ["step 0", "step 1"]

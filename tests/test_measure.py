@@ -178,6 +178,9 @@ def test_the_order_of_the_rows_does_not_matter(name):
 @pytest.mark.parametrize("name", EVERY_KIND)
 def test_a_constant_layer_is_undefined_with_its_reason(name):
     table = measured(name, lambda x: 0 * x + 3)
+    uncentred = table["statistic"].map({"rankme": 1, "spread": 0})  # these describe a point too
+    assert list(table["value"][uncentred.notna()]) == list(uncentred.dropna())
+    table = table[uncentred.isna()]
     assert table["value"].isna().all() and (table["note"] != "").all()
 
 

@@ -17,6 +17,7 @@ from support import (
     image_folder,
     replace_keeping_time,
     run_study,
+    same_but_for_rounding,
     state_of,
     tiny_vit,
     write_config,
@@ -154,7 +155,7 @@ class User:
             ours, theirs = (
                 ls.load(each / "results" / name)[metric] for each in (self.folder, fresh)
             )
-            pd.testing.assert_frame_equal(ours, theirs, atol=1e-5, obj=f"{name}/{metric}")
+            same_but_for_rounding(ours, theirs, atol=1e-5)
         for name in self.runs:
             ours, theirs = (
                 sorted(file.name for file in each.glob(f"results/{name}/activations/*/*.h5"))

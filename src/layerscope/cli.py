@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 from layerscope import __version__
@@ -11,6 +12,7 @@ from layerscope.pipeline.config.loading import load_study, read_yaml
 from layerscope.storage.files import atomic, digest, read_text
 
 DEFAULT_NAME = "layerscope.yaml"
+QUIET = "all", "progress", "rules", "host", "reason"
 
 
 def workflow_root() -> Path:
@@ -41,7 +43,26 @@ def _checked_copy(path: Path, complete: bool) -> str:
     return str(copy)
 
 
-def snakemake_command(arguments: list[str]) -> list[str]:
+def _quiet_option(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """`--quiet` with its values, and the other arguments. A target after it is no value of it."""
+    for start, argument in enumerate(arguments):
+        if argument in ("--quiet", "-q"):
+            end = start + 1 + len(list(takewhile(QUIET.__contains__, arguments[start + 1 :])))
+            return arguments[start:end], arguments[:start] + arguments[end:]
+    return [], arguments
+
+
+def run(arguments: list[str]) -> None:
+    quiet, arguments = _quiet_option(arguments)
+    if "--verbose" in arguments:
+        arguments.remove("--verbose")
+        os.execv(sys.executable, snakemake_command(arguments, quiet))
+    from layerscope.terminal.watching import watch  # rich is slow to import
+
+    sys.exit(watch(snakemake_command(arguments, [*quiet, "--logger", "layerscope"]), bool(quiet)))
+
+
+def snakemake_command(arguments: list[str], options: list[str]) -> list[str]:
     root, configs = workflow_root(), []
     if arguments and arguments[0].lower().endswith((".yaml", ".yml", ".json")):
         configs, arguments = [arguments[0]], arguments[1:]
@@ -62,6 +83,7 @@ def snakemake_command(arguments: list[str]) -> list[str]:
     # An option with one value comes last, so that no list of values swallows the user's targets.
     return [
         *command,
+        *options,
         "--workflow-profile",
         str(root / "profiles/default"),
         "--snakefile",
@@ -83,9 +105,9 @@ def main() -> None:
     commands.add_parser(
         "run",
         help="run a study",
-        usage="layerscope run [my.yaml] [snakemake options and targets]",
+        usage="layerscope run [my.yaml] [--verbose] [snakemake options and targets]",
         description=f"Without a config, runs {DEFAULT_NAME} if it is here, and else the default "
-        "study.",
+        "study. With --verbose, Snakemake's full log is shown in place of the progress.",
         allow_abbrev=False,
     )
     known, rest = parser.parse_known_args()
@@ -93,6 +115,6 @@ def main() -> None:
         if known.command == "init":
             init(parser.parse_args().path)
         else:
-            os.execv(sys.executable, snakemake_command(rest))
+            run(rest)
     except InputError as error:
         sys.exit(f"Error: {error}")

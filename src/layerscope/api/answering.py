@@ -6,7 +6,8 @@ import pandas as pd
 
 from layerscope.errors import InputError
 from layerscope.reporting.answers.table import answers
-from layerscope.storage.tables import require_one_run
+from layerscope.reporting.summaries import why_undefined
+from layerscope.storage.tables import require_one_run, with_texts
 
 
 def answer(*tables: pd.DataFrame | Mapping[str, pd.DataFrame]) -> pd.DataFrame:
@@ -19,8 +20,8 @@ def answer(*tables: pd.DataFrame | Mapping[str, pd.DataFrame]) -> pd.DataFrame:
 
     Parameters
     ----------
-    *tables : DataFrame
-        Tables of one run from `measure`, or all that `load` returns.
+    tables : DataFrame
+        One or more tables of a run from `measure`, or all that `load` returns.
 
     Returns
     -------
@@ -42,9 +43,12 @@ def answer(*tables: pd.DataFrame | Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     given = [t for each in tables for t in (each.values() if isinstance(each, Mapping) else [each])]
     if not all(isinstance(table, pd.DataFrame) for table in given):
         raise InputError("`answer` takes tables from `measure`, or what `load` returns.")
-    for table in (each for each in given if "statistic" in each):
+    given = [with_texts(table) for table in given if "statistic" in table]
+    for table in given:
         require_one_run(table)
     if (found := answers(given)).empty:
+        for table in (each for each in given if each["value"].isna().all()):
+            raise InputError(f"there is no answer, since {why_undefined(table)}.")
         raise InputError(
             "these tables answer no question. Measure `probe` with labels, `pruning`, `spectrum` "
             "or `stability` on a series, or `cka` with an `other` model that has the same layers."

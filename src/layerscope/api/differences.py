@@ -4,7 +4,14 @@ import numpy as np
 import pandas as pd
 
 from layerscope.errors import InputError
-from layerscope.reporting.paired import BOUNDS, Perturbation, across_seeds, bounds, directions_of
+from layerscope.reporting.paired import (
+    BOUNDS,
+    Perturbation,
+    across_seeds,
+    bounds,
+    directions_of,
+    independent_seeds,
+)
 from layerscope.storage.tables import PLACES
 
 AT_ONCE = 1000
@@ -79,7 +86,11 @@ def _over_seeds(found: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     others = [name for name in keys if name not in ("seed", "seed_b")]
     groups = found.groupby(others, dropna=False, sort=False) if others else [((), found)]
     rows = [
-        (*place, *across_seeds(seeds[BOUNDS].to_numpy()), seeds["paired"].all())
+        (
+            *place,
+            *across_seeds(seeds[BOUNDS].to_numpy(), independent_seeds(seeds)),
+            seeds["paired"].all(),
+        )
         for place, seeds in groups
     ]
     return pd.DataFrame(rows, columns=[*others, *BOUNDS, "paired"])

@@ -106,7 +106,7 @@ def measure(
     >>> layers = {"flat": rng.normal(size=(500, 3)) @ rng.normal(size=(3, 20))}
     >>> ls.measure(layers, "twonn")[["layer", "value", "low", "high", "chance"]].round(1)
       layer  value  low  high  chance
-    0  flat    3.1  2.7   3.4    14.3
+    0  flat    3.1  2.7   3.5    14.3
 
     A function of your own gets an interval and a chance level too.
 

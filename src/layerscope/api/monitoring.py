@@ -12,6 +12,8 @@ import pandas as pd
 from layerscope.api.measuring import measurement_of
 from layerscope.errors import InputError
 from layerscope.metrics.interface.running import Measurement
+from layerscope.metrics.interface.view import row
+from layerscope.numerics.intervals import Estimate
 from layerscope.reporting.answers import collapse
 from layerscope.reporting.answers.candidates import NONE
 from layerscope.storage.activations import open_activations
@@ -28,6 +30,8 @@ class Monitor:
         self._measurements = [measurement_of(each, {}, True, {None: {}})[0] for each in named]
         self._tables: dict[Path, dict[str, pd.DataFrame]] = {}
         self._alarms: set[str] = set()
+        if len({each.metric.name for each in self._measurements}) < len(self._measurements):
+            raise InputError("two of the `metrics` have the same name.")
         for metric in (each.metric for each in self._measurements):
             if metric.kind in ("series", "model") or {"task", "concepts"} & {*metric.needs}:
                 raise InputError(f"`{metric.name}` cannot be computed from one record.")
@@ -46,15 +50,23 @@ class Monitor:
         """The scalars of the last file, which is new. Earlier ones are read after a restart."""
         if not self._measurements:
             return {}
-        self._tables.pop(series[-1], None)
-        self._tables = {path: self._tables.get(path) or self._measured(path) for path in series}
+        known = self._tables | {series[-1]: self._measured(series[-1])}
+        self._tables = {path: known.get(path) or self._measured(path) for path in series}
         newest = self._tables[series[-1]]
         values = {key: value for table in newest.values() for key, value in _scalars(table).items()}
         return values | ({"collapse": float(self._has_collapsed())} if "spectrum" in newest else {})
 
     def _measured(self, path: Path) -> dict[str, pd.DataFrame]:
         def table(measurement: Measurement) -> pd.DataFrame:
-            return tidy(measurement.of_activations([(stored.keys, stored.activations)]))
+            try:
+                return tidy(measurement.of_activations([(stored.keys, stored.activations)]))
+            except Exception as error:
+                if not self._tables:  # at the first record, it is a mistake that the user can fix
+                    raise
+                note = f"`{measurement.metric.name}` failed at {path.stem}: {error!r}"
+                warnings.warn(note, stacklevel=2)
+                failed = row(measurement.metric.name, Estimate(math.nan, note=note))
+                return tidy([stored.keys | failed])
 
         with open_activations(path) as stored:
             return {each.metric.name: table(each) for each in self._measurements}

@@ -20,10 +20,11 @@ from layerscope.api.models import (
 from layerscope.api.monitoring import Metrics, Monitor
 from layerscope.api.recorded_series import RecordedSeries, weight_sketch
 from layerscope.errors import InputError, NotFinite
+from layerscope.models.network import Network
 from layerscope.models.sample_draw import draw
 from layerscope.models.weights import model_hash
 from layerscope.settings.base import TOKEN_SAMPLES
-from layerscope.storage.activations import write_activations
+from layerscope.storage.activations import Activations, write_activations
 from layerscope.storage.series import Checkpoint
 
 
@@ -142,11 +143,24 @@ class Recorder:
         self._log(self._monitor.update(series) | {"not_finite": 0.0}, int(number))
         return path
 
+    def _activations(self, where: str) -> tuple[Activations, Network]:
+        try:
+            options = self.pooling, self.layers, self.token_moments, where, self.token_samples
+            return activations(self.model, self._draw, *options)
+        except NotFinite:
+            raise
+        except InputError:
+            # NaN also spoils the experiments on the model, which then blame something else.
+            if not all(each.is_meta or each.isfinite().all() for each in self.model.parameters()):
+                raise NotFinite(f"{where}: the weights hold NaN or infinity.") from None
+            activations(self.model, self._draw, "mean", self.layers, False, where)
+            raise
+
     def _write(self, now: Checkpoint) -> Path:
         identity = self._draw.identity
         with undisturbed(self.model):
-            options = self.pooling, self.layers, self.token_moments, now.name, self.token_samples
-            found, network = activations(self.model, self._draw, *options)
+            found, network = self._activations(now.name)
+        self.pooling = self.pooling or list(found.pooled)  # every record must have the same
         weights = model_hash(network.model)
         provenance: dict[str, Any] = {
             "seed": 0,

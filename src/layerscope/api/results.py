@@ -106,7 +106,8 @@ class Results(Mapping[str, pd.DataFrame]):
         options = spec.options | stored_arrays(spec, self.folder)
         options |= {other: self[other] for other in spec.uses if other in self._files}
         rows = self[name] if table is None else table.reset_index(drop=True)
-        return draw(spec.draw, rows, options, checked(Look, look, "plot").model_dump())
+        settings = checked(Look, look, "plot").model_dump()
+        return draw(spec.draw, rows, options, settings, subject=self.folder.resolve().name)
 
     def _require_own_checkpoints(self, name: str, table: pd.DataFrame) -> None:
         """Another run's seeds or checkpoints repeat none of our rows, but do not belong here."""

@@ -28,6 +28,13 @@ METRIC = Metric(
             {"axis": "PC"},
             shows=("pca",),
         ),
+        Figure(
+            "pca_by_epoch",
+            "scatter.by_label",
+            "The deepest layer's first two principal components, through training.",
+            {"axis": "PC", "through_training": True},
+            series=True,
+        ),
     ),
     ProjectionSettings,
 )

@@ -12,7 +12,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from layerscope.metrics.interface.declaration import Metric, ProbeSettings, of_statistic
+from layerscope.metrics.interface.declaration import (
+    Metric,
+    ProbeSettings,
+    by_checkpoint,
+    of_statistic,
+)
 from layerscope.metrics.interface.folds import FOLDS, fold_columns
 from layerscope.metrics.interface.view import Row, View, per_layer, row
 from layerscope.numerics.arrays import Array, beside, host, namespace, require_samples, standardized
@@ -32,6 +37,7 @@ METRIC = Metric(
             "Probe accuracy",
             uses=("controls",),
         ),
+        by_checkpoint("probe_by_epoch", probe="Probe accuracy"),
     ),
     ProbeSettings,
     checks=("labels",),

@@ -26,7 +26,6 @@ from layerscope.metrics.interface.declaration import (
     Metric,
     by_checkpoint,
     by_layer,
-    close_up,
 )
 from layerscope.metrics.interface.view import Row, View, row
 from layerscope.numerics.intervals import Estimate
@@ -35,16 +34,12 @@ METRIC = Metric(
     __name__,
     "series",
     (
-        close_up(
-            by_layer(
-                "movement",
-                first_to_last="CKA of first and last checkpoint",
-                first_to_last_debiased="Debiased CKA",
-            )
+        by_layer(
+            "movement",
+            first_to_last="CKA of first and last checkpoint",
+            first_to_last_debiased="Debiased CKA",
         ),
-        close_up(
-            by_checkpoint("stability_by_epoch", stability_to_last="CKA with the last checkpoint")
-        ),
+        by_checkpoint("stability_by_epoch", stability_to_last="CKA with the last checkpoint"),
         Figure(
             "stability_heatmap",
             "heatmaps.checkpoint_pairs",

@@ -16,10 +16,11 @@ from pydantic import validate_call
 
 from layerscope.data.user_code import users_line
 from layerscope.errors import InputError
+from layerscope.pipeline import events
 from layerscope.storage import receipts
 from layerscope.storage.locking import in_use
 
-FAILED, FINISHED = "FAILED: ", "FINISHED\n"
+FAILED, FINISHED, STOPPED = "FAILED: ", "FINISHED\n", "STOPPED\n"
 NO_ROOM = errno.ENOSPC, errno.EDQUOT
 DISK_FULL = "the disk is full. Free some space and run again; finished work is kept."
 
@@ -32,14 +33,25 @@ class _LoggedOutput(io.TextIOBase):
 
     encoding = "utf-8"
 
-    def __init__(self, log: Path) -> None:
-        self.log = log
+    def __init__(self, log: Path, run: str) -> None:
+        self.log, self.run, self._line = log, run, ""
         with suppress(OSError):
             log.write_text("")
 
     def write(self, text: str) -> int:
+        """What a stage prints is a notice for the user."""
         self.note(text)
-        return sys.stderr.write(text)
+        if not events.is_heard():
+            return sys.stderr.write(text)
+        *lines, self._line = (self._line + text).split("\n")
+        for line in filter(str.strip, lines):
+            is_named = line.startswith((f"{self.run}:", "results/"))
+            events.send("notice", line if is_named else f"{self.run}: {line}")
+        return len(text)
+
+    def fail(self, text: str) -> None:
+        self.note(f"{text}\n")
+        print(text, file=sys.stderr)
 
     def note(self, text: str) -> None:
         with suppress(OSError), self.log.open("a", encoding="utf-8") as file:
@@ -90,10 +102,11 @@ class Job:
 
 def run(job: Job, log: str, memory_mb: int | None = None, gpus: int = 0) -> None:
     """Every job comes this way. A failure ends the process, and the log names its cause."""
+    events.send_progress_of(job.output)
     stage = getattr(import_module(f"layerscope.pipeline.stages.{job.stage}"), job.stage)
     offered = {"code": job.code, "memory_mb": memory_mb}
     taken = {name: offered[name] for name in offered.keys() & signature(stage).parameters.keys()}
-    output = _LoggedOutput(Path(log))
+    output = _LoggedOutput(Path(log), Path(log).parent.name)
     with in_use(), redirect_stdout(output):
         try:
             if gpus:
@@ -105,21 +118,26 @@ def run(job: Job, log: str, memory_mb: int | None = None, gpus: int = 0) -> None
             kept = validate_call(stage)(job.output, **job.arguments, **job.advisory, **taken)
             receipts.write_receipt(Path(job.output), key, kept)
         except Exception as error:
-            print(FAILED + _cause(error, job.output))
+            output.fail(_explanation(error, job.output))
             raise SystemExit(1) from error
+        except KeyboardInterrupt:
+            output.note(STOPPED)
+            raise
     output.note(FINISHED)
 
 
-def _cause(error: Exception, output: str) -> str:
+def _explanation(error: Exception, output: str) -> str:
+    """The cause in one message. If it may be our fault, a traceback comes before it."""
     if isinstance(error, InputError):
-        return str(error)
+        return FAILED + str(error)
     reason: BaseException | None = error
     while reason:
         if isinstance(reason, OSError) and reason.errno in NO_ROOM:
-            return DISK_FULL
+            return FAILED + DISK_FULL
         reason = reason.__context__
-    print(traceback.format_exc())
-    cause = f"{type(error).__name__}: {error}, while making {output}."
+    cause = (
+        f"{traceback.format_exc()}\n{FAILED}{type(error).__name__}: {error}, while making {output}."
+    )
     return f"{cause}\n  {line}" if (line := users_line(error)) else cause
 
 
@@ -132,7 +150,7 @@ def failures(logs: Path, since: float) -> list[str]:
             killed = (
                 f"the job {log.stem} was killed, which usually means that it ran out of memory."
             )
-            if not text.endswith(FINISHED):
+            if not text.endswith((FINISHED, STOPPED)):
                 cause = text.partition(FAILED)[2].strip() or killed
                 causes.append(f"{log.relative_to(logs).parts[0].removesuffix('.log')}: {cause}")
     return list(dict.fromkeys(causes))

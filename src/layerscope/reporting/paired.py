@@ -54,13 +54,22 @@ def bounds(draws: np.ndarray) -> np.ndarray:
     return np.array([draws[0], np.minimum(low, draws[0]), np.maximum(high, draws[0])])
 
 
-def across_seeds(each: np.ndarray, searched: int = 1) -> tuple[float, float, float]:
-    """The mean of the seeds' values and bounds, widened to hold Student's interval over seeds."""
+def independent_seeds(rows: pd.DataFrame) -> int:
+    """A comparison has a value for every two seeds, but those that share a seed err together."""
+    counts = [rows[name].nunique() for name in ("seed", "seed_b") if name in rows]
+    return min((count for count in counts if count > 1), default=1)
+
+
+def across_seeds(each: np.ndarray, seeds: int, margin: float | None = None) -> np.ndarray:
+    """The mean of the seeds' values and bounds, widened to hold Student's interval over seeds.
+
+    `margin` is half that interval, if it is known from more than these values.
+    """
     value, low, high = each.mean(axis=0)
-    if len(each) > 1:
-        margin = t95(len(each) - 1, searched) * each[:, 0].std(ddof=1) / len(each) ** 0.5
+    if seeds > 1:
+        margin = t95(seeds - 1) * each[:, 0].std(ddof=1) / seeds**0.5 if margin is None else margin
         low, high = np.minimum(low, value - margin), np.maximum(high, value + margin)
-    return float(value), float(low), float(high)
+    return np.array([value, low, high])
 
 
 def group_means(rows: pd.DataFrame, groups: np.ndarray) -> pd.DataFrame:

@@ -58,6 +58,12 @@ def layers_of(table: pd.DataFrame) -> list[str]:
     return by_depth(merged)
 
 
+def pooled(rows: pd.DataFrame) -> pd.Series:
+    """Each row's layer with its pooling, unless the user's arrays came without one."""
+    plain = rows["pooling"].isin(["", "given"])
+    return rows["layer"].where(plain, rows["layer"] + " (" + rows["pooling"] + ")")
+
+
 def has_same_layers(pairs: pd.DataFrame) -> bool:
     """Whether the two models of a comparison have one architecture, as far as names show."""
     return set(pairs["layer_a"]) == set(pairs["layer_b"])

@@ -170,6 +170,11 @@ class Data(Section):
     def source(self) -> str:
         return next(name for name in SOURCES if getattr(self, name) is not None)
 
+    @property
+    def mirrors(self) -> bool:
+        """Whether a mirrored image keeps its class. A mirrored digit does not."""
+        return self.builtin != "mnist"
+
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         if sum(getattr(self, name) is not None for name in SOURCES) != 1:

@@ -28,6 +28,7 @@ TEXTS = [
     "control",
     "detail",
     "figure",
+    "other_figures",
     "test",
     "by_fold",
     "without_fold",
@@ -69,11 +70,24 @@ def tidy(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
     return pd.DataFrame({name: column(name) for name in names}, copy=False)
 
 
-def write_table(path: Path, table: pd.DataFrame) -> None:
+def with_texts(table: pd.DataFrame) -> pd.DataFrame:
+    """A table that `pandas.read_csv` has read has NaN for empty texts, and numbers for some."""
+    texts = (name for name in TEXTS if name in table)
+    return table.assign(
+        **{x: table[x].astype(object).fillna("").map(str).astype(object) for x in texts}
+    )
+
+
+def as_csv(table: pd.DataFrame, digits: int = 9) -> str:
     guarded = {name: _replaced(table[name], FORMULA, "'") for name in TEXTS if name in table}
+    options: dict[str, Any] = {"float_format": f"%.{digits}g", "lineterminator": "\n"}
+    return str(table.assign(**guarded).to_csv(index=False, **options))
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
     with atomic(path) as scratch:
         # The byte order mark makes Excel read UTF-8. Tables in plain ASCII do without it.
-        text = table.assign(**guarded).to_csv(index=False, float_format="%.9g", lineterminator="\n")
+        text = as_csv(table)
         scratch.write_text(text, encoding="utf-8" if text.isascii() else "utf-8-sig", newline="")
 
 

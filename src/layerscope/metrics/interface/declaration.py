@@ -146,11 +146,6 @@ def by_checkpoint(name: str, **labels: str) -> Figure:
     return Figure(name, "curves.by_checkpoint", caption, options, True, tuple(labels))
 
 
-def close_up(figure: Figure) -> Figure:
-    """The same figure, but a chance level far below the values is written in the title."""
-    return replace(figure, options=figure.options | {"close_up": True})
-
-
 def layer_figures(name: str, **labels: str) -> tuple[Figure, ...]:
     """The two standard figures of a per-layer metric: against depth, and through training."""
     return by_layer(f"{name}_by_layer", **labels), by_checkpoint(f"{name}_by_epoch", **labels)

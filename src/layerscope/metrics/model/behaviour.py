@@ -45,6 +45,13 @@ METRIC = Metric(
             "The model's accuracy on held-out queries, by the number of examples in its prompt.",
             shows=("accuracy",),
         ),
+        Figure(
+            "accuracy_by_epoch",
+            "in_context.accuracy_by_checkpoint",
+            "The model's accuracy on held-out queries with all its examples, through training.",
+            series=True,
+            shows=("accuracy",),
+        ),
     ),
     Settings,
     needs=("task",),

@@ -66,6 +66,7 @@ def measure(measured: MeasuredModel, samples: int, shortlist: int | None) -> Ite
         candidates += runs if len(network.blocks) <= SHALLOW else runs[:shortlist]
     if not distances:
         why = "no block can be skipped: each changes its input's shape, or is not one module"
+        why = why if measured.blocks else "no blocks were found. Keep them in a list of their own"
         yield row("loss_change", Estimate(math.nan, note=why), layer_a="", layer_b="")
         return
     scores = removal.scores(candidates)

@@ -37,6 +37,7 @@ from layerscope.settings.base import (
 )
 from layerscope.settings.look import Look
 from layerscope.settings.sections import Data, Model, Train
+from layerscope.wording import listed
 
 RUN_NAME = r"\w[\w-]*(?:\.[\w-]+)*"
 NEEDS = {
@@ -64,8 +65,8 @@ class OwnSettings(MetricSettings):
 
 def _own_metrics(names: Any) -> dict[str, str]:
     """Each `module:function` among these, by the function's name."""
-    listed = names if isinstance(names, list) else [names]
-    return {found[1]: name for name in listed if (found := re.fullmatch(FUNCTION, str(name)))}
+    given = names if isinstance(names, list) else [names]
+    return {found[1]: name for name in given if (found := re.fullmatch(FUNCTION, str(name)))}
 
 
 class BaseRun(Section):
@@ -119,6 +120,13 @@ class BaseRun(Section):
     @classmethod
     def _bare_train(cls, given: Any) -> Any:
         return given or {}
+
+    @property
+    def model_name(self) -> str:
+        if not self.model:
+            return "saved activations"
+        changes = [f"{key} {value}" for key, value in self.model.args.items()]
+        return f"{self.model.name} with {listed(changes, 99)}" if changes else self.model.name
 
     @property
     def traits(self) -> set[str]:

@@ -44,6 +44,10 @@ class ComparisonPlan:
         return RESULTS / "compare" / self.name
 
     @property
+    def subject(self) -> str:
+        return "\n".join(dict.fromkeys(run.subject for run in self.runs))
+
+    @property
     def is_pair(self) -> bool:
         return len(self.runs) == 2
 
@@ -114,11 +118,11 @@ class ComparisonPlan:
     def drawings(self) -> dict[str, Drawing]:
         sides = {"sides": [f"Layer of {run.name}" for run in self.runs]}
         found = [
-            Drawing(self.folder, figure, [self.table(metric)], sides)
+            Drawing(self.folder, figure, self.subject, [self.table(metric)], sides)
             for metric in self.metrics * self.is_pair
             for figure in comparison_figures(self.runs[0].run.declared(metric))
         ]
-        found = found or [Drawing(self.folder, RUN_MAP, self.tables)]
+        found = found or [Drawing(self.folder, RUN_MAP, self.subject, self.tables)]
         if self.is_group and self.runs[0].name != self.runs[1].name:
             found += self._overlays()
         return {each.figure.name: each for each in found}
@@ -132,7 +136,7 @@ class ComparisonPlan:
             shared = all(name in run.drawings for run in self.runs)
             if figure and shared and (one_unit or not figure.series):
                 tables = [run.drawings[name].tables[0] for run in self.runs]
-                yield Drawing(self.folder, figure, tables, overlaid=names)
+                yield Drawing(self.folder, figure, self.subject, tables, overlaid=names)
 
 
 def _with_a_line_per_run(figure: Figure) -> Figure | None:

@@ -14,6 +14,8 @@ from layerscope.pipeline.planning.job import job
 class Drawing:
     folder: Path
     figure: Figure
+    subject: str
+    """The runs and models that it shows, in words."""
     tables: list[str]
     options: dict[str, Any] = field(default_factory=dict)
     """Those beyond the figure's own."""
@@ -31,6 +33,7 @@ class Drawing:
             "function": self.figure.draw,
             "options": self.figure.options | self.options,
             "look": look,
+            "subject": self.subject,
             "tables": self.tables,
             "overlaid": self.overlaid,
         }

@@ -16,6 +16,8 @@ from layerscope.storage.files import digest, read_text
 from layerscope.storage.hashes import KNOWN_HASHES, file_hashes, files_of
 from layerscope.storage.series import Checkpoint
 
+FEWEST_TO_PROBE = 10
+
 
 def data_digest(data: Data) -> str:
     """A hash of what the data holds, wherever its files are.
@@ -49,10 +51,11 @@ def _dataset_files(name: str | None) -> list[Path]:
 
 
 def may_have_labels(run: Run, last: Checkpoint) -> bool:
-    """False only where a glance at the user's files shows that they have none."""
+    """False only where a glance at the user's files shows that they have too few."""
     data = run.data
     if data and data.images:
-        return any("/" in name for name in list_images(Path(data.images).expanduser()).names)
+        names = list_images(Path(data.images).expanduser()).names
+        return min(run.samples, sum("/" in name for name in names)) >= FEWEST_TO_PROBE
     if data and data.texts:
         return (
             bool(data.label_column) or "label" in read_text(Path(data.texts).expanduser()).lower()

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import shlex
-import shutil
 import sys
 import time
 from collections.abc import Iterable
@@ -13,16 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from layerscope.errors import InputError
+from layerscope.pipeline import events
 from layerscope.pipeline.config.loading import load_study
-from layerscope.pipeline.jobs import DISK_FULL, NO_ROOM, Job, failures
-from layerscope.pipeline.planning.run import RESULTS, RunPlan, training_code
+from layerscope.pipeline.jobs import DISK_FULL, NO_ROOM, Job
+from layerscope.pipeline.planning.run import RunPlan, training_code
 from layerscope.pipeline.planning.study import StudyPlan
 from layerscope.storage import locking, receipts
 from layerscope.storage.files import read_json
 from layerscope.storage.hashes import file_hashes
-
-STARTED = time.time()
-LOGS = RESULTS / "logs"
 
 
 @dataclass
@@ -35,6 +32,8 @@ class Launch:
     jobs: dict[str, Job] = field(default_factory=dict)
     """By output."""
     outdated: set[str] = field(default_factory=set)
+    running: list[str] = field(default_factory=list)
+    """The outputs that this command makes."""
 
     def consider(self, job: Job) -> None:
         if job.output not in self.jobs:
@@ -90,6 +89,8 @@ class Launch:
             self.begin(rules, forced)
         except OSError as error:
             sys.exit(_explained(error))
+        self.running = list(rules)
+        events.send("plan", {name: self.jobs[name].stage for name in rules})
 
 
 def prefer_in_jobs(source: Path) -> None:
@@ -119,7 +120,8 @@ def start(
     hide_job_tracebacks()
     for run in launch.plan.runs.values():
         for notice in notices(run):
-            print(f"{run.name}: {notice}", file=sys.stderr)
+            events.say("notice", f"{run.name}: {notice}")
+    events.send("study", [str(part.folder) for part in launch.plan.parts])
     return launch
 
 
@@ -141,9 +143,7 @@ def set_aside_other_series(run: RunPlan) -> None:
             aside = run.folder / "set_aside" / file.parent.name / name
             aside.parent.mkdir(parents=True, exist_ok=True)
             file.rename(aside)
-            print(
-                f"{run.name}: {file.name} has left the series. It is now {aside}.", file=sys.stderr
-            )
+            events.say("notice", f"{run.name}: {file.name} has left the series. It is now {aside}.")
 
 
 def notices(run: RunPlan) -> list[str]:
@@ -177,18 +177,3 @@ def hide_job_tracebacks() -> None:
     logging.getLogger("snakemake.logging").addFilter(
         lambda record: getattr(record, "exception", None) != "RuleException"
     )
-
-
-def report_failures() -> None:
-    # On a disk without room, the logs cannot say so.
-    full = shutil.disk_usage(".").free < 2**20
-    for cause in [f"this folder: {DISK_FULL}"] if full else failures(LOGS, STARTED):
-        print(f"Error in {cause}", file=sys.stderr)
-    if (RESULTS / "report.html").exists():
-        print(f"{RESULTS / 'report.html'} is from an earlier run.", file=sys.stderr)
-
-
-def report_success() -> None:
-    page = RESULTS / "report.html"
-    if page.exists() and page.stat().st_mtime >= STARTED:
-        print(f"Done. Open {page.resolve()}", file=sys.stderr)

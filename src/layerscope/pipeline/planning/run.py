@@ -56,6 +56,12 @@ class RunPlan:
         return RESULTS / self.name
 
     @property
+    def subject(self) -> str:
+        """How its figures name it."""
+        model = self.run.model
+        return f"{self.name}: {model.name}{' (altered)' * bool(model.args)}" if model else self.name
+
+    @property
     def seeds(self) -> list[int]:
         return self.run.train.seeds if self.run.train else [0]
 
@@ -219,7 +225,9 @@ class RunPlan:
         # A manifest stands for the files that its job keeps.
         kept = {"activations": self.extracted, "images": self.description, None: []}[figure.reads]
         options = stored_arrays(figure, self.folder)
-        return Drawing(self.folder, figure, list(map(self.table, tables)), options, kept)
+        return Drawing(
+            self.folder, figure, self.subject, list(map(self.table, tables)), options, kept
+        )
 
     @cached_property
     def drawings(self) -> dict[str, Drawing]:
@@ -243,12 +251,6 @@ class RunPlan:
         if settings.get("model"):
             settings["model"] |= {"checkpoints": None, "revisions": None, "series": None}
         return settings
-
-    def stated_settings(self) -> dict[str, Any]:
-        """For the report: what the user chose, and every setting of training and of the metrics."""
-        stated = self.run.model_dump(exclude_defaults=True) | {"metrics": self.metrics}
-        full = self._settings("samples", "train", *self.metrics)
-        return stated | {name: value for name, value in full.items() if value}
 
     def _sample_set(self) -> tuple[dict[str, Any], list[str]]:
         """The settings of the sample set, and the model's files that it depends on."""

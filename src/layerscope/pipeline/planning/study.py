@@ -11,11 +11,10 @@ from pathlib import Path
 from layerscope.errors import InputError, unknown
 from layerscope.pipeline.config.schema import Study
 from layerscope.pipeline.jobs import Job
-from layerscope.pipeline.planning.code import PACKAGE
 from layerscope.pipeline.planning.comparison import ComparisonPlan
 from layerscope.pipeline.planning.drawing import Drawing
-from layerscope.pipeline.planning.job import job
-from layerscope.pipeline.planning.run import RESULTS, RunPlan
+from layerscope.pipeline.planning.report import PAGE, report_job
+from layerscope.pipeline.planning.run import RunPlan
 from layerscope.storage.hashes import unreadable
 
 
@@ -84,7 +83,7 @@ class StudyPlan:
 
     def targets(self) -> list[str]:
         """Snakemake remakes a missing file only if it is named."""
-        files = [str(RESULTS / "report.html"), *self.images(*self.study.figures.formats)]
+        files = [str(PAGE), *self.images(*self.study.figures.formats)]
         for plan in self.runs.values():
             files += [*plan.description, *plan.trained(), *plan.extracted, plan.findings]
         return files + [file for part in self.parts for file in (*part.tables, *part.answers)]
@@ -108,31 +107,4 @@ class StudyPlan:
         return drawing.job(suffix, self.study.figures.look(drawing.figure.name))
 
     def report_job(self) -> Job:
-        drawings = [each for part in self.parts for each in part.drawings.values()]
-        images = [(each.image("png"), each.figure.caption) for each in drawings]
-        runs = [
-            (
-                name,
-                {
-                    "settings": plan.stated_settings(),
-                    "tables": plan.tables,
-                    "manifests": plan.extracted,
-                    "description": plan.description,
-                    "last": plan.activation_files[plan.seeds[-1]][-1],
-                },
-            )
-            for name, plan in self.runs.items()
-        ]
-        comparisons = [each.tables[0] for each in self.comparisons.values()]
-        inputs = self.images("png") + comparisons
-        for plan in self.runs.values():
-            inputs += [plan.findings, *plan.tables, *plan.extracted, *plan.description]
-        return job(
-            "report",
-            RESULTS / "report.html",
-            arguments={"runs": runs, "images": images, "comparisons": comparisons},
-            inputs=inputs,
-            watched=[
-                page.read_text("utf-8") for page in sorted(PACKAGE.glob("reporting/page/page.*"))
-            ],
-        )
+        return report_job(self.parts)

@@ -30,7 +30,7 @@ def best_match(table: Path, pairs: list[Sides], memory_mb: int | None = None) ->
         | seeds
         | _best(measurement, _first_pooling_of_blocks(first, second), note)
         for sides in pairs
-        for seeds, first, second, note in sides.paired(table)
+        for seeds, first, second, note in sides.paired(table.parents[1])
     )
     write_table(table, tidy(rows))
 

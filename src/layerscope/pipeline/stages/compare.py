@@ -24,7 +24,7 @@ def compare(
         raise InputError(f"`compare` needs a metric of two layers, and {metric} takes one.")
     rows = (
         seeds | row
-        for seeds, first, second, note in sides.paired(table)
+        for seeds, first, second, note in sides.paired(table.parents[1])
         for row in measurement.between(first, second, note)
     )
     write_table(table, tidy(rows))

@@ -51,7 +51,7 @@ def decode(training: Path, model: Model, data: Data) -> Kept:
     }
     facts |= {
         "aspects": [aspects[item.id] for item in corpus.train],
-        "mirrors": data.builtin != "mnist",
+        "mirrors": data.mirrors,
     }
     for path, items in ((training, corpus.train), (validation, corpus.validation)):
         save_samples(

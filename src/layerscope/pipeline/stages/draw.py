@@ -15,6 +15,7 @@ def draw(
     function: str,
     options: dict[str, Any],
     look: dict[str, Any],
+    subject: str,
     tables: list[Path],
     overlaid: list[str],
 ) -> None:
@@ -25,6 +26,6 @@ def draw(
         table = drawing.apart(pd.concat(runs, ignore_index=True), "run", look["pooling"])
     else:
         options |= {path.stem: each for path, each in zip(tables[1:], others, strict=True)}
-    figure = drawing.draw(function, table, options, look)
+    figure = drawing.draw(function, table, options, look, subject=subject)
     with atomic(image) as scratch:
         figure.savefig(scratch, format=image.suffix[1:])

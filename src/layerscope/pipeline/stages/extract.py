@@ -1,5 +1,6 @@
 """Write one HDF5 file for each of a group of checkpoints, skipping those that are current."""
 
+import sys
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
@@ -50,7 +51,10 @@ def extract(
     settings = model_key(model, model_files), samples_key, stored, code
     wanted = {path: key_of((settings, checkpoint_key(each))) for path, each in files.items()}
     stale = [path for path in files if not is_current(path, wanted[path])]
-    print(f"Extracting {len(stale)} of {len(files)} checkpoint(s) into {manifest.parent}.")
+    print(
+        f"Extracting {len(stale)} of {len(files)} checkpoint(s) into {manifest.parent}.",
+        file=sys.stderr,
+    )
     prepared = read_json(sample_file.parents[1] / "run.json")
     require_space(
         manifest, prepared["file_bytes"] * sum(not path.exists() for path in stale), "Extraction"

@@ -1,5 +1,6 @@
 """Reduce a run's stored activations to one metric's table."""
 
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -67,7 +68,9 @@ def measure(
             f"the metric `{table.stem}` does not apply: these activations hold no token positions."
         )
     found = tidy(rows)
-    print(f"{table}: {row_cache}", *gaps(str(table), found), sep="\n")
+    print(f"{table}: {row_cache}", file=sys.stderr)
+    for gap in gaps(str(table), found):
+        print(gap)
     write_table(table, found)
 
 

@@ -1,5 +1,6 @@
 """Run a metric that needs the model itself, checkpoint by checkpoint."""
 
+import sys
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -55,5 +56,5 @@ def measure_model(
         key = key_of((shared, checkpoint_key(checkpoint), before and checkpoint_key(before)))
         name = f"seed_{seed}/{checkpoint.name}"
         rows += row_cache.rows(name, key, partial(compute, seed, checkpoint, before))
-    print(f"{table}: {row_cache}")
+    print(f"{table}: {row_cache}", file=sys.stderr)
     write_table(table, tidy(rows))

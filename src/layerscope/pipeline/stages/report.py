@@ -1,76 +1,125 @@
-"""Gather findings, figures and settings into one HTML file."""
+"""Gather answers, findings, figures, tables and settings into one HTML file."""
 
-import base64
-import io
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
+import pandas as pd
 from jinja2 import Environment, PackageLoader
-from PIL import Image
 from plotly.offline import get_plotlyjs
 
-from layerscope.reporting.page import explorer
+from layerscope.errors import NO_LABELS
+from layerscope.reporting.page.method import Method
+from layerscope.reporting.page.section import Section, embedded, grouped_findings, worded_answers
+from layerscope.reporting.page.tables import compressed, packed
 from layerscope.reporting.summaries import gaps
 from layerscope.storage.activations import open_activations
 from layerscope.storage.files import atomic, read_json
 from layerscope.storage.tables import read_table
+from layerscope.wording import counted, listed
 
 
-def report(
-    page: Path,
-    runs: list[tuple[str, dict[str, Any]]],
-    images: list[tuple[Path, str]],
-    comparisons: list[Path],
-) -> None:
-    pairings = {table.parents[1].name: read_table(table)["pairing"][0] for table in comparisons}
-    figures: dict[str, dict[str, Any]] = {}
-    for path, caption in images:
-        own = figures.setdefault(path.parents[1].name, {})
-        own[path.stem] = {"caption": caption} | _embedded(path)
-    described, plots = {}, {}
-    for name, run in runs:
-        tables = {Path(path).stem: read_table(Path(path)) for path in run["tables"]}
-        described[name] = _described(page.parent / name, run)
-        described[name]["notes"] += [note for each in tables.items() for note in gaps(*each)]
-        plots[name] = [plot for each in tables.items() for plot in explorer.plots(*each)]
-    templates = Environment(loader=PackageLoader("layerscope", "reporting/page"), autoescape=True)
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    templates.filters["number"] = lambda value: "" if value != value else f"{value:.3g}"
-    shown = [(name, found) for name, found in plots.items() if found]
+@dataclass(frozen=True)
+class Run:
+    model: str
+    data: str
+    series: str
+    stated: dict[str, Any]
+    last: Path | None
+    """Its last checkpoint's activations, unless their extraction failed."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """The current files of a run or of a comparison."""
+
+    name: str
+    is_complete: bool
+    tables: list[str]
+    answers: list[str]
+    figures: list[tuple[str, str, list[str]]]
+    findings: list[str] = field(default_factory=list)
+    manifests: list[Path] = field(default_factory=list)
+    description: list[Path] = field(default_factory=list)
+    run: Run | None = None
+    compared: list[tuple[str, str]] = field(default_factory=list)
+    """The name and model of each run."""
+
+
+def report(page: Path, parts: list[Part], failures: list[str]) -> None:
+    paths = (path for part in parts for path in (*part.tables, *part.answers, *part.findings))
+    read = {path: read_table(Path(path)) for path in paths}
+    # A probe that the user did not ask for, on data that turned out to have no labels.
+    tables = {path: rows for path, rows in read.items() if not _is_empty(rows)}
+    sections = [_section(part, tables) for part in parts]
+    templates = Environment(
+        loader=PackageLoader("layerscope", "reporting/page"), autoescape=True, trim_blocks=True
+    )
+    templates.filters["relative"] = lambda path: os.path.relpath(path, page.parent)
     html = templates.get_template("page.html").render(
-        runs=described,
-        figures=figures,
-        pairings=pairings,
-        plots=shown,
-        plotly=get_plotlyjs() if shown else "",
+        parts=sections,
+        failures=failures,
+        tables=packed(tables),
+        runs=[(each.title, each.tables) for each in sections if each.tables],
+        plotly=compressed(get_plotlyjs()),
     )
     with atomic(page) as scratch:
         scratch.write_text(html, encoding="utf-8")
 
 
-def _embedded(path: Path) -> dict[str, Any]:
-    with Image.open(path) as image, io.BytesIO() as buffer:
-        image.thumbnail((1400, 1400))
-        image.convert("RGB").save(buffer, "webp", quality=80, method=2)
-        return {
-            "data": base64.b64encode(buffer.getvalue()).decode(),
-            "width": image.width,
-            "height": image.height,
-        }
+def _is_empty(table: pd.DataFrame) -> bool:
+    return table.empty or ("note" in table and bool((table["note"] == NO_LABELS).all()))
 
 
-def _described(folder: Path, run: dict[str, Any]) -> dict[str, Any]:
-    with open_activations(Path(run["last"])) as last:
-        samples, versions = last.identity.count, last.provenance["versions"]
-    settings = run["settings"]
-    for description in run["description"]:
-        if commits := read_json(Path(description))["commits"]:
-            settings = settings | {"commits": commits}
-    return {
-        "findings": read_table(folder / "findings.csv").to_dict("records"),
-        "settings": yaml.safe_dump(settings, default_flow_style=None, allow_unicode=True),
-        "notes": [note for each in run["manifests"] for note in read_json(Path(each))["notes"]],
-        "samples": samples,
-        "versions": versions,
-    }
+def _section(part: Part, tables: dict[str, pd.DataFrame]) -> Section:
+    own, answers, findings = (
+        [path for path in paths if path in tables]
+        for paths in (part.tables, part.answers, part.findings)
+    )
+    notes = [note for path in part.manifests for note in read_json(path)["notes"]]
+    notes += (note for path in own for note in gaps(Path(path).stem, tables[path]))
+    method = _method(part.run, part.description) if part.run else None
+    if part.run:
+        samples = f"{method.samples:,} samples from " if method else ""
+        layers = f", {counted(len(method.layers), 'layer')}" if method else ""
+        title = part.name
+        line = (
+            f"Model: {part.run.model}{layers}, {part.run.series}. Data: {samples}{part.run.data}."
+        )
+    else:
+        sides = dict(part.compared)
+        title = " vs ".join(sides) if len(sides) > 1 else f"seeds of {next(iter(sides))}"
+        named = listed([f"{name} ({model})" for name, model in sides.items()], 99)
+        line = (
+            f"A comparison of {'the seeds of ' * (len(sides) == 1)}{named}, at the last checkpoint."
+        )
+        pairings = (note for path in own[:1] for note in tables[path]["pairing"].unique() if note)
+        notes += (f"In this comparison {note}." for note in pairings)
+    return Section(
+        part.name,
+        title,
+        line,
+        part.is_complete,
+        own,
+        answers + findings + own,
+        {
+            Path(image).stem: embedded(image, caption, [each for each in shown if each in tables])
+            for image, caption, shown in part.figures
+            if shown[0] in tables
+        },
+        worded_answers(tables[answers[0]]) if answers else [],
+        grouped_findings(tables[findings[0]]) if findings else {},
+        method,
+        notes,
+    )
+
+
+def _method(run: Run, description: list[Path]) -> Method | None:
+    if not run.last:
+        return None
+    commits = read_json(description[0])["commits"] if description else {}
+    with open_activations(run.last) as last:
+        pooled = last.activations.pooled
+        found = last.identity.count, list(next(iter(pooled.values()))), list(pooled)
+        return Method(run.stated, run.model, run.data, run.series, *found, last.provenance, commits)

@@ -54,7 +54,9 @@ class Sides:
             f"line, write `compare: [{{runs: [{', '.join(self.names)}], match: row}}]`."
         )
 
-    def paired(self, table: Path) -> Iterator[tuple[dict[str, int], Activations, Activations, str]]:
+    def paired(
+        self, folder: Path
+    ) -> Iterator[tuple[dict[str, int], Activations, Activations, str]]:
         """For every two seeds: their numbers, their activations row by row, and a note."""
         with ExitStack() as stack:
             ours, theirs = (
@@ -66,9 +68,9 @@ class Sides:
             ):
                 rows = self.matched(a.identity, b.identity)
                 if held := len(rows.first or ()):
-                    print(f"{table}: comparing on the {held} images that training held out.")
+                    print(f"{folder}: comparing on the {held} images that training held out.")
                 if rows.note:
-                    print(f"{table}: {rows.note}.")
+                    print(f"{folder}: {rows.note}.")
                 seeds = {"seed": a.keys["seed"], "seed_b": b.keys["seed"]}
                 yield (
                     seeds,

@@ -11,16 +11,15 @@ from layerscope.reporting.answers.candidates import (
     Answer,
     Candidates,
     answer,
-    tied_with,
 )
-from layerscope.reporting.summaries import at_last, layers_of
-from layerscope.reporting.wording import number, pooled, with_interval
+from layerscope.reporting.summaries import at_last, layers_of, pooled
+from layerscope.wording import number, with_interval
 
 QUESTION = "best_layer"
 
 
 def answers(rows: pd.DataFrame) -> Iterator[Answer]:
-    rows = at_last(rows).dropna(subset="value")
+    rows, deepest = at_last(rows).dropna(subset="value"), layers_of(rows)[-1]
     if (rows["pooling"] != EACH_TOKEN).any():  # a probe of tokens scores other samples
         rows = rows[rows["pooling"] != EACH_TOKEN]
     found = Candidates(rows.assign(name=pooled(rows)), sign=1)
@@ -41,8 +40,8 @@ def answers(rows: pd.DataFrame) -> Iterator[Answer]:
         return
     own = found.seeds[0].reset_index().query("pooling == @best.pooling")
     last = own.index[own["layer"] == layers_of(own)[-1]][0]
-    gain = "It is the last layer."
+    gain = f"It is the last layer{'' if best['layer'] == deepest else ' that has a probe'}."
     if last != found.best:
         gain = f"Its gain over {found.names[last]} is {with_interval(*found.held_out(last))}."
     detail = f"A probe reads the labels best from {text}, with an accuracy of {score}. {gain}"
-    yield answer(QUESTION, text, detail + tied_with(ties), *numbers, ties=ties)
+    yield answer(QUESTION, text, detail + found.caveats(ties), *numbers, ties=ties)

@@ -1,12 +1,13 @@
 """Choosing the best of several rows, and saying which others tie with it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from layerscope.reporting.paired import Perturbation, across_seeds, bounds
+from layerscope.numerics.intervals import t95
+from layerscope.reporting.paired import Perturbation, across_seeds, bounds, independent_seeds
+from layerscope.wording import listed
 
 Answer = dict[str, Any]
 NONE, ALL_TIED = "none", "all tied"
@@ -17,11 +18,6 @@ def answer(question: str, text: str, detail: str, *numbers: float, ties: Any = (
     """`numbers` are the value and the ends of its interval."""
     found = {"question": question, "answer": text, "ties": "; ".join(ties), "detail": detail}
     return found | dict(zip(("value", "low", "high"), numbers, strict=False))
-
-
-def listed(names: list[str], most: int = 4) -> str:
-    shown = names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
 class Candidates:
@@ -36,7 +32,11 @@ class Candidates:
         self.names: list[str] = list(counts.index[counts == seeds.ngroups])
         self.seeds = [own.set_index("name").loc[self.names] for _, own in seeds]
         self.sign, self._draws = sign, Perturbation().draws
-        self.values = np.mean([own["value"].to_numpy(float) for own in self.seeds], axis=0)
+        self._by_seed = np.array([own["value"].to_numpy(float) for own in self.seeds])
+        self.values, self._independent = self._by_seed.mean(axis=0), independent_seeds(rows)
+        lacking = rows["low"].isna().groupby(rows["name"]).any()
+        self.untested = [name for name in self.names if lacking[name]]
+        """Those without an interval. They tie with none, and none with them."""
 
     @property
     def best(self) -> int:
@@ -46,7 +46,17 @@ class Candidates:
 
     def estimate(self, place: int, minus: int | None = None, searched: int = 1) -> np.ndarray:
         """One candidate's value with its interval, or its paired difference from another."""
-        return self._over_seeds(lambda own: self._bounds(own, place, minus, searched), searched)
+        each = np.array([self._bounds(own, place, minus, searched) for own in self.seeds])
+        margin = None if minus is None else self._margin_of_a_difference(searched)
+        return across_seeds(each, self._independent, margin)
+
+    def _margin_of_a_difference(self, searched: int) -> float:
+        """Over seeds. A few seeds say little of one pair, so all candidates share one variance."""
+        gaps = self._by_seed - self._by_seed.mean(axis=1, keepdims=True)
+        if not (freedom := (self._independent - 1) * (len(self.names) - 1)):
+            return 0.0
+        variance = gaps.var(axis=0, ddof=1).sum() / (len(self.names) - 1)
+        return float(t95(freedom, searched) * np.sqrt(2 * variance / self._independent))
 
     def held_out(self, minus: int | None = None) -> np.ndarray:
         """The same for the best, without the luck that made it the best.
@@ -70,11 +80,15 @@ class Candidates:
             reach = each - each[:, :1]
             return each[0, 0] + shift + np.array([0, reach[:, 1].min(), reach[:, 2].max()])
 
-        return self._over_seeds(of_seed)
+        margin = None if minus is None else self._margin_of_a_difference(1)
+        return across_seeds(np.array(list(map(of_seed, self.seeds))), self._independent, margin)
 
     def ties(self) -> list[str]:
         """The others that are not clearly worse than the best, allowing for the search."""
-        others = [place for place in range(len(self.names)) if place != self.best]
+        others = [i for i, name in enumerate(self.names) if name not in self.untested]
+        if self.best not in others:
+            return []
+        others.remove(self.best)
         # The best is itself the most striking, so any difference must hold among all pairs.
         pairs = len(self.names) * len(others) // 2
         if not any(self._is_worse(place, pairs) for place in others):
@@ -92,11 +106,6 @@ class Candidates:
         draws = self._draws(own.iloc[[place] if minus is None else [place, minus]], searched)
         return bounds(draws[:, 0] - draws[:, 1:].sum(axis=1))
 
-    def _over_seeds(
-        self, of_seed: Callable[[pd.DataFrame], np.ndarray], searched: int = 1
-    ) -> np.ndarray:
-        return np.array(across_seeds(np.array([of_seed(own) for own in self.seeds]), searched))
-
     def choice(self) -> tuple[str, list[str]]:
         """The best one's name and its ties, or `all tied` and every name."""
         ties = self.ties()
@@ -104,6 +113,11 @@ class Candidates:
             return ALL_TIED, self.names
         return self.names[self.best], ties
 
-
-def tied_with(ties: list[str]) -> str:
-    return f" It ties with {listed(ties)}." if ties else ""
+    def caveats(self, ties: list[str]) -> str:
+        """Sentences on the best one's ties."""
+        text = f" It ties with {listed(ties)}." if ties else ""
+        if self.names[self.best] in self.untested:
+            return " It has no interval, so others may be no worse."
+        return text + f" For want of an interval, {listed(self.untested)} may tie too." * bool(
+            self.untested
+        )

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from layerscope.layers import OUTSIDE_BLOCKS
 from layerscope.reporting.answers.candidates import (
     ALL_TIED,
     NONE,
     Answer,
     Candidates,
     answer,
-    listed,
-    tied_with,
 )
-from layerscope.reporting.summaries import has_same_layers
-from layerscope.reporting.wording import under, with_interval
+from layerscope.reporting.summaries import has_same_layers, why_undefined
+from layerscope.wording import listed, under, with_interval
 
 QUESTION = "most_changed"
 UNCHANGED = 0.9999
@@ -37,16 +36,22 @@ def answers(rows: pd.DataFrame) -> Iterator[Answer]:
     numbers = most.estimate(most.best, searched=len(most.names)).clip(-1, 1)
     lowest = f"debiased CKA of {with_interval(*numbers)}"
     text, ties = (NONE, []) if numbers[0] > UNCHANGED else most.choice()
+    # A class token before the first block is constant in every model.
+    missing = own[own["value"].isna() & ~own["layer"].isin(OUTSIDE_BLOCKS.keys() - {"final_norm"})]
     if text == NONE:
-        detail = f"no layer has changed: each has a debiased CKA above {UNCHANGED}."
+        text, others = ("unknown", " other") if len(missing) else (NONE, "")
+        detail = f"no{others} layer has changed: each has a debiased CKA above {UNCHANGED}."
     elif text == ALL_TIED:
         detail = f"no layer has clearly changed more than another: the lowest has a {lowest}."
     else:
         steadiest = [least.names[least.best], *least.ties()]
         highest = with_interval(*least.estimate(least.best, searched=len(most.names)).clip(-1, 1))
         detail = (
-            f"{text} changed most, to a {lowest}.{tied_with(ties)} The least change is at "
+            f"{text} changed most, to a {lowest}.{most.caveats(ties)} The least change is at "
             f"{listed(steadiest)}: {highest}."
         )
+    if len(missing):
+        names = listed(list(missing["layer"].unique()))
+        detail += f" There is no value for {names} ({why_undefined(missing)})."
     start = under(pooling) or "in these activations, "
     yield answer(QUESTION, text, start[0].upper() + start[1:] + detail, *numbers, ties=ties)

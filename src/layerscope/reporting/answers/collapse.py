@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from layerscope.reporting.answers.candidates import NONE, Answer, answer, listed
-from layerscope.reporting.summaries import of
-from layerscope.reporting.wording import number, pooled, with_interval
+from layerscope.reporting.answers.candidates import NONE, Answer, answer
+from layerscope.reporting.summaries import of, pooled
+from layerscope.wording import listed, number, with_interval
 
 QUESTION, TOO_EARLY = "collapse", "too early to tell"
 LASTING = 3
@@ -64,7 +64,7 @@ def answers(table: pd.DataFrame) -> Iterator[Answer]:
         yield answer(QUESTION, NONE, detail)
         return
     falls = [fall for fall in falls if fall.has_lasted] or falls
-    first = min(falls, key=lambda f: (KINDS.index(f.kind), f.since["checkpoint"], f.last["value"]))
+    first = min(falls, key=lambda f: (f.since["checkpoint"], KINDS.index(f.kind), f.last["value"]))
     others = list(dict.fromkeys(fall.name for fall in falls if fall.name != first.name))
     numbers = first.last[["value", "low", "high"]].tolist()
     detail = (
@@ -76,21 +76,23 @@ def answers(table: pd.DataFrame) -> Iterator[Answer]:
         detail += " Healthy training can have such a dip, and it is too early to tell."
         yield answer(QUESTION, TOO_EARLY, detail, *numbers)
         return
-    detail += f" So did {listed(others)}." if others else ""
+    detail += f" It is not alone: see also {listed(others)}." if others else ""
     yield answer(QUESTION, first.name, detail, *numbers, ties=others)
 
 
 def _fall(name: str, kind: Kind, rows: pd.DataFrame) -> Fall | None:
     rows = rows.dropna(subset="value").sort_values("checkpoint")
+    # One outlier can pull a rank down or push a spread up, whatever the other samples do.
+    doubtful = rows["note"].str.contains("outlier")
+    if kind.statistic != "spread":
+        rows, doubtful = rows[~doubtful], doubtful[~doubtful]
     value = rows["value"].to_numpy(float)
     low, high = (rows[end].fillna(rows["value"]).to_numpy(float) for end in ("low", "high"))
-    # If an outlier decides a value, it says nothing of the other samples.
-    known = ~rows["note"].str.contains("outlier").to_numpy(bool)
-    peak = np.maximum.accumulate(low * known)
-    down = known & (high < kind.limit(peak))
+    peak = np.maximum.accumulate(np.where(doubtful, 0, low))
+    down = high < kind.limit(peak)
     if not down[-1:].any():
         return None
-    start = int(np.flatnonzero(~down & known)[-1]) + 1
+    start = int(np.flatnonzero(~down)[-1]) + 1
     if low[-1] > RECOVERY * value[start:].min() and value[-1] > kind.limit(peak[-1:])[0] / 10:
         return None
     has_lasted = down[start:].sum() >= LASTING

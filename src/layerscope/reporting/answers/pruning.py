@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from layerscope.reporting.answers.candidates import ALL_TIED, Answer, Candidates, answer, tied_with
+from layerscope.reporting.answers.candidates import ALL_TIED, Answer, Candidates, answer
 from layerscope.reporting.summaries import at_last, of
-from layerscope.reporting.wording import with_interval
+from layerscope.wording import with_interval
 
 
 def answers(table: pd.DataFrame) -> Iterator[Answer]:
@@ -26,7 +26,7 @@ def answers(table: pd.DataFrame) -> Iterator[Answer]:
             f"Removing {found.names[found.best]} ({best['modules'].replace(' ', ', ')}) changes "
             f"the {best['note'].split(';')[0]} by {with_interval(*numbers)}."
         )
-        detail += " No other run clearly costs more." if text == ALL_TIED else tied_with(ties)
+        detail += " No other run clearly costs more." if text == ALL_TIED else found.caveats(ties)
         possible = of(last, "angular_distance").query("blocks == @length")["layer_a"].nunique()
         if possible > len(found.names):
             detail += f" The loss was measured for {len(found.names)} of {possible} runs."

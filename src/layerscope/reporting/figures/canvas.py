@@ -17,6 +17,8 @@ from matplotlib.patches import Patch
 
 from layerscope.reporting.figures.style import colour_map
 from layerscope.reporting.summaries import over_seeds
+from layerscope.storage.series import common_start
+from layerscope.wording import number
 
 SHORT = {"patch_embed": "patch", "pos_embed": "pos", "final_norm": "norm"}
 POOLINGS = {
@@ -31,9 +33,22 @@ POOLINGS = {
 CHANCE = "chance"
 
 
-def short(layer: str) -> str:
-    number = layer.removeprefix("block_")
-    return str(int(number)) if number.isdecimal() else SHORT.get(layer, clipped(layer))
+def shortened(layers: Sequence[str]) -> list[str]:
+    """Names for ticks. Paths such as `model.layers.3.mlp` keep only the parts that differ."""
+    paths = [name.split(".") for name in layers if "." in name]
+    start, end = (
+        len(common_start(each)) if len(paths) > 1 else 0
+        for each in ([path[:-1] for path in paths], [path[::-1] for path in paths])
+    )
+
+    def short(name: str) -> str:
+        if "." in name:
+            parts = name.split(".")[start:]
+            return clipped(".".join(parts[: max(len(parts) - end, 1)]))
+        number = name.removeprefix("block_")
+        return str(int(number)) if number.isdecimal() else SHORT.get(name, clipped(name))
+
+    return list(map(short, layers))
 
 
 def clipped(text: str, width: int = 20) -> str:
@@ -70,7 +85,7 @@ def name_ticks(axis: Any, names: Sequence[str], most: int = 16, offset: float = 
 
 
 def depth_axis(ax: Axes, layers: Sequence[str], label: str = "Layer") -> None:
-    name_ticks(ax.xaxis, [short(layer) for layer in layers])
+    name_ticks(ax.xaxis, shortened(layers))
     ax.set(xlabel=label, xlim=(-0.5, len(layers) - 0.5))
 
 
@@ -132,15 +147,53 @@ def depth_curve(
 
 
 def log_if_wide(ax: Axes, rows: pd.DataFrame) -> None:
-    """Use a log axis if the values span a wide range, or their chance level is far above them."""
-    values = rows[["value", "chance"]]
-    if values.min().min() > 0 and (
-        rows["chance"].max() > 2.5 * rows["value"].max()
-        or rows["value"].max() > 50 * rows["value"].min()
-    ):
+    """Use a log axis if the values span a wide range."""
+    low, high = rows["value"].min(), rows["value"].max()
+    if low > 0 and high > 50 * low:
         ax.set_yscale("log")
-        ax.set_ylim(0.8 * values.min().min(), 1.25 * values.max().max())
+        ax.set_ylim(0.8 * low, 1.25 * high)
         plain_log(ax.yaxis)
+
+
+def mark_far_chance(ax: Axes) -> None:
+    """Fit the axis to the data and the chance levels near them. Others are noted at its edge."""
+    lines = [(line.get_gid() == CHANCE, np.asarray(line.get_ydata(), float)) for line in ax.lines]
+    bands = (
+        np.asarray(path.vertices)[:, 1]
+        for each in ax.collections
+        if each.get_gid() == "band"
+        for path in each.get_paths()
+    )
+    data = np.concatenate([[], *(y for is_chance, y in lines if not is_chance), *bands])
+    chance = np.concatenate([[], *(y for is_chance, y in lines if is_chance)])
+    data, chance = data[np.isfinite(data)], chance[np.isfinite(chance)]
+    if not (len(data) and len(chance) and np.ptp(data)):
+        return
+    near = (chance > data.min() - np.ptp(data)) & (chance < data.max() + np.ptp(data))
+    if ax.get_yscale() == "linear" and not near.all():
+        shown = np.concatenate([data, chance[near]])
+        below, above = (
+            0.05 + 0.1 * far.any() for far in (chance < shown.min(), chance > shown.max())
+        )
+        ax.set_ylim(shown.min() - below * np.ptp(shown), shown.max() + above * np.ptp(shown))
+    low, high = ax.get_ylim()
+    for far, arrow, y, side in (
+        (chance < low, "↓", 0.01, "bottom"),
+        (chance > high, "↑", 0.99, "top"),
+    ):
+        if far.any():
+            ends = dict.fromkeys(
+                number(float(f"{x:.2g}")) for x in (chance[far].min(), chance[far].max())
+            )
+            options: dict[str, Any] = {
+                "ha": "right",
+                "va": side,
+                "color": "0.3",
+                "fontsize": "small",
+            }
+            ax.text(
+                0.99, y, f"{arrow} chance {' to '.join(ends)}", transform=ax.transAxes, **options
+            )
 
 
 @dataclass(frozen=True)
@@ -211,7 +264,7 @@ class Canvas:
             BoundaryNorm(np.arange(len(layers) + 1), len(layers)), ListedColormap(colours)
         )
         bar = self.colorbar(scale, axes, label=label, aspect=30, pad=0.02)
-        name_ticks(bar.ax.yaxis, [short(layer) for layer in layers], offset=0.5)
+        name_ticks(bar.ax.yaxis, shortened(layers), offset=0.5)
         bar.ax.minorticks_off()
         return dict(zip(layers, colours, strict=True))
 

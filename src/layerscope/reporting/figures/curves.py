@@ -21,7 +21,7 @@ from layerscope.reporting.figures.canvas import (
     name_ticks,
     plain_log,
     pooling_name,
-    short,
+    shortened,
     time_axis,
     title,
 )
@@ -49,20 +49,13 @@ def _poolings(table: pd.DataFrame) -> list[tuple[str, str | None, pd.DataFrame]]
     ]
 
 
-def _without_far_chance(rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
-    """A line for a chance level far below would flatten the values. A title can say it instead."""
-    if rows["chance"].max() < rows["value"].min() - 0.25:
-        return rows.assign(chance=math.nan), f"chance at most {rows['chance'].max():.2f}"
-    return rows, ""
-
-
-def by_layer(canvas: Canvas, table: pd.DataFrame, panels: Panels, close_up: bool = False) -> None:
+def by_layer(canvas: Canvas, table: pd.DataFrame, panels: Panels) -> None:
     last, layers = at_last(table), layers_of(table)
     shown = [(name, label) for name, label in panels if not of(last, name).empty]
     for ax, (name, label) in zip(
         canvas.panels(len(shown), 2 if len(shown) == 4 else 3), shown, strict=True
     ):
-        rows, chance = _without_far_chance(of(last, name)) if close_up else (of(last, name), "")
+        rows = of(last, name)
         if rows["value"].isna().all():
             canvas.explain(ax, why_undefined(rows))
             ax.set_title(label)
@@ -70,7 +63,7 @@ def by_layer(canvas: Canvas, table: pd.DataFrame, panels: Panels, close_up: bool
         for colour, entry, pooled in _poolings(rows):
             depth_curve(ax, layers, pooled, colour, entry)
         depth_axis(ax, layers)
-        ax.set(ylabel=label, title=title(moment(rows), chance))
+        ax.set(ylabel=label, title=moment(rows))
         if (rows["value"].dropna() % 1 == 0).all():
             ax.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         log_if_wide(ax, rows)
@@ -109,17 +102,11 @@ def _split(table: pd.DataFrame, panels: Panels) -> list[tuple[str, pd.DataFrame]
     return groups
 
 
-def by_checkpoint(
-    canvas: Canvas, table: pd.DataFrame, panels: Panels, close_up: bool = False
-) -> None:
-    shown = table[table["statistic"].isin(dict(panels))]
-    shown, chance = _without_far_chance(shown) if close_up else (shown, "")
-    groups = _split(shown, panels)
-    for ax, rows in _line_per_layer(
-        canvas, groups, "checkpoint", layers_of(table), 2 if len(groups) == 4 else 3
-    ):
+def by_checkpoint(canvas: Canvas, table: pd.DataFrame, panels: Panels) -> None:
+    groups = _split(table, panels)
+    columns = 2 if len(groups) == 4 else 3
+    for ax, rows in _line_per_layer(canvas, groups, "checkpoint", layers_of(table), columns):
         time_axis(ax, rows)
-        ax.set_title(title(ax.get_title(), chance))
 
 
 def spectra(canvas: Canvas, table: pd.DataFrame) -> None:
@@ -169,11 +156,10 @@ def adjacent(canvas: Canvas, table: pd.DataFrame, statistic: str, label: str) ->
     if len(layers) < 2:
         raise Undefined("there is only one layer")
     rows = require_values(summaries.adjacent(at_last(of(table, statistic))))
-    rows, chance = _without_far_chance(rows)
     for colour, entry, pooled in _poolings(rows):
         depth_curve(ax, layers[1:], pooled, colour, entry)
-    name_ticks(ax.xaxis, [f"{short(a)}-{short(b)}" for a, b in pairwise(layers)])
-    ax.set(xlabel="Adjacent layers", ylabel=label, title=title(moment(rows), chance))
+    name_ticks(ax.xaxis, [f"{a}-{b}" for a, b in pairwise(shortened(layers))])
+    ax.set(xlabel="Adjacent layers", ylabel=label, title=moment(rows))
     canvas.legend(table)
 
 
@@ -190,7 +176,7 @@ def pruning(canvas: Canvas, table: pd.DataFrame) -> None:
             curve(ax, range(len(layers)), line, colours[f"{length:g}"], alpha=0.1, markersize=2.5)
         depth_axis(ax, layers, "First block removed")
         ax.set(ylabel=label, title=moment(last))
-        log_if_wide(ax, of(last, name).assign(chance=math.nan))
+        log_if_wide(ax, of(last, name))
     canvas.legend(table)
 
 
@@ -206,7 +192,7 @@ def same_layer(
         places = [table[name] for name in ("seed", "seed_b", "pooling", "statistic", "layer_a")]
         rows = table.loc[closeness.groupby(places, sort=False).idxmax()].assign(chance=math.nan)
         across = f"{sides[0]}, with its best match"
-    by_layer(canvas, rows.assign(layer=rows["layer_a"]), panels, close_up=True)
+    by_layer(canvas, rows.assign(layer=rows["layer_a"]), panels)
     for ax in canvas.axes:
         ax.set_xlabel(across)
 

@@ -1,6 +1,7 @@
 """Drawing any figure by the name of its function: as a whole figure, or on the user's axes."""
 
 import io
+import textwrap
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -11,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from layerscope.errors import Undefined
-from layerscope.reporting.figures.canvas import Canvas, pooling_name
+from layerscope.reporting.figures.canvas import Canvas, mark_far_chance, pooling_name
 from layerscope.reporting.figures.style import PLAIN_TEXT, require_font, style
 from layerscope.reporting.summaries import require_values
 
@@ -51,8 +52,12 @@ def draw(
     options: dict[str, Any],
     look: dict[str, Any],
     figure: Any = None,
+    subject: str = "",
 ) -> Figure:
-    """Draw a table with a figure's function, on the empty `figure` if one is given."""
+    """Draw a table with a figure's function, on the empty `figure` if one is given.
+
+    `subject` names its run and model.
+    """
     figure = figure or StyledFigure(layout="constrained")
     with style(look):
         require_font()
@@ -62,6 +67,12 @@ def draw(
             figure.set_size_inches(look["size"])
         if not look["titles"]:
             figure.suptitle("").set_in_layout(False)
+        elif subject:
+            width = int(figure.get_figwidth() * 120 / look["font_size"])
+            lines = [*(textwrap.fill(x, width) for x in subject.split("\n")), figure.get_suptitle()]
+            figure.suptitle("\n".join(filter(None, lines)), fontsize="medium", color="0.35")
+            if not look["size"]:
+                figure.set_figheight(figure.get_figheight() + 0.17 * len(lines))
     return figure
 
 
@@ -97,6 +108,8 @@ def _fill(
             canvas.figure.clear()
         canvas.explain(canvas.panels(1)[0], str(reason))
     for ax in canvas.axes:
+        if not (look["limits"] or canvas.given):
+            mark_far_chance(ax)
         if not look["titles"]:
             ax.set_title("")
         if look["limits"] and ax.images:

@@ -17,7 +17,7 @@ from layerscope.reporting.figures.canvas import (
     moment,
     name_ticks,
     pooling_name,
-    short,
+    shortened,
     title,
 )
 from layerscope.reporting.figures.style import colour_map
@@ -46,7 +46,7 @@ def _matrix(
     for axis, labels in zip((ax.yaxis, ax.xaxis), names, strict=True):
         name_ticks(
             axis,
-            [short(label) if isinstance(label, str) else f"{label:g}" for label in labels],
+            shortened([label if isinstance(label, str) else f"{label:.0f}" for label in labels]),
             most,
         )
     return ax.imshow(

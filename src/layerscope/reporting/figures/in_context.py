@@ -11,6 +11,7 @@ from layerscope.reporting.figures.canvas import (
     log_if_wide,
     moment,
     pooling_name,
+    time_axis,
     title,
 )
 from layerscope.reporting.summaries import at_last, layers_of, of, over_seeds, require_values
@@ -89,4 +90,15 @@ def shots(canvas: Canvas, table: pd.DataFrame) -> None:
         ylim=(0, 1.02),
         title=moment(last),
     )
+    canvas.legend(table)
+
+
+def accuracy_by_checkpoint(canvas: Canvas, table: pd.DataFrame) -> None:
+    [ax], task = canvas.panels(1, size=(3.8, 2.9)), table[table["control"] == ""]
+    full = task[task["shots"] == task["shots"].max()]
+    for i, (run, rows) in enumerate(full.groupby("pooling", sort=False)):
+        line = over_seeds(rows, "checkpoint")
+        curve(ax, line.index, line, f"C{i}", str(run) or None)
+    time_axis(ax, table)
+    ax.set(ylabel="Accuracy on held-out queries", title=f"{full['shots'].max()} examples")
     canvas.legend(table)

@@ -29,8 +29,19 @@ def _last_of(table: pd.DataFrame, statistic: str) -> pd.DataFrame:
     return of(at_last(first_seed(table)), statistic)
 
 
-def by_label(canvas: Canvas, table: pd.DataFrame, axis: str) -> None:
-    rows = require_values(_last_of(table, table["statistic"].iloc[0]))
+def by_label(
+    canvas: Canvas, table: pd.DataFrame, axis: str, through_training: bool = False
+) -> None:
+    """A panel for each layer, or for some checkpoints of the deepest layer."""
+    rows, across = _last_of(table, table["statistic"].iloc[0]), "layer"
+    if through_training:
+        shown = table["checkpoint"].isin(evenly(sorted(table["checkpoint"].unique()), 4))
+        rows, across = (
+            first_seed(table[shown & (table["layer"] == layers_of(table)[-1])]),
+            "checkpoint",
+        )
+        rows = pd.concat([own for _, own in rows.groupby("pooling", sort=False)])
+    require_values(rows)
     labels = sorted(rows.dropna(subset="value")["label"].unique())
     palette = (
         rcParams["axes.prop_cycle"].by_key()["color"]
@@ -41,12 +52,13 @@ def by_label(canvas: Canvas, table: pd.DataFrame, axis: str) -> None:
         label: (colour, "os^"[i // 10 % 3])
         for i, (label, colour) in enumerate(zip(labels, cycle(palette), strict=False))
     }
-    groups = list(rows.groupby(["pooling", "layer"], sort=False))
-    for ax, ((pooling, layer), own) in zip(
-        canvas.panels(len(groups), min(len(layers_of(rows)), 4), (2.5, 2.4)), groups, strict=True
+    groups = list(rows.groupby(["pooling", across], sort=False))
+    for ax, ((pooling, place), own) in zip(
+        canvas.panels(len(groups), min(rows[across].nunique(), 4), (2.5, 2.4)), groups, strict=True
     ):
         points = own.dropna(subset="value")
-        ax.set_title(title(clipped(str(layer)), pooling_name(str(pooling))))
+        name = moment(own) if through_training else clipped(str(place))
+        ax.set_title(title(name, pooling_name(str(pooling))))
         if points.empty:
             canvas.explain(ax, why_undefined(own))
             continue
@@ -64,7 +76,8 @@ def by_label(canvas: Canvas, table: pd.DataFrame, axis: str) -> None:
         if left_out := len(own) - len(points):
             x += f"\n{left_out} outlier(s) left out"
         ax.set(xlabel=f"{axis} 1{x}", ylabel=f"{axis} 2{y}")
-    canvas.heading(title(moment(rows), f"{max(len(own) for _, own in groups):,} samples"))
+    shared = clipped(rows["layer"].iloc[0]) if through_training else moment(rows)
+    canvas.heading(title(shared, f"{max(len(own) for _, own in groups):,} samples"))
     if 1 < len(labels) <= MOST_LABELS:
         handles = [
             Line2D([], [], color=colour, marker=marker, linestyle="", markersize=5)

@@ -249,6 +249,7 @@ CLAIMS = (
         "twonn_by_epoch",
         ("twonn", "spectrum"),
         tracks_rank,
+        other_figures="effective_rank_by_epoch",
         within=(-1, 1),
         series=True,
     ),
@@ -259,9 +260,10 @@ CLAIMS = (
         "the rank correlation of adjacent blocks' CKA with their nearness in spectral entropy",
         "Over adjacent blocks, the rank correlation of CKA with nearness in spectral entropy is "
         "above 0.5, and more than luck allows.",
-        "spectra",
+        "effective_rank_by_layer",
         ("spectrum", "cka"),
         spectra_predict_similarity,
+        other_figures="cka_adjacent",
         within=(-1, 1),
     ),
     Claim(
@@ -274,6 +276,7 @@ CLAIMS = (
         "semantic_by_epoch",
         ("semantic", "twonn"),
         semantic_expansion,
+        other_figures="twonn_by_epoch",
         series=True,
     ),
     Claim(
@@ -286,6 +289,7 @@ CLAIMS = (
         "attention_by_layer",
         ("attention", "cka"),
         transition.attention_changes_there,
+        other_figures="cka_adjacent",
     ),
     Claim(
         "similar_is_removable",
@@ -309,6 +313,7 @@ CLAIMS = (
         "curvature",
         ("optimization", "spectrum"),
         follows_curvature,
+        other_figures="effective_rank_by_epoch",
         within=(-1, 1),
         series=True,
     ),

@@ -24,6 +24,7 @@ COLUMNS = [
     "pooling",
     "source",
     "figure",
+    "other_figures",
 ]
 AGREEMENT = {
     "claim": "dip_holds_everywhere",
@@ -32,6 +33,7 @@ AGREEMENT = {
     "rule": "Every seed and pooling has a clear dip, all within one block. Dips further apart, or "
     "one that is clearly absent, refute it. The effect is the share that agree.",
     "figure": "cka_adjacent",
+    "other_figures": "",
 }
 
 
@@ -54,7 +56,8 @@ def findings(tables: Tables, untrained: int | None = None) -> pd.DataFrame:
             if claim.series and tables[claim.tables[0]]["checkpoint"].nunique() < 2:
                 continue
             about = {
-                name: getattr(claim, name) for name in ("source", "statement", "rule", "figure")
+                name: getattr(claim, name)
+                for name in ("source", "statement", "rule", "figure", "other_figures")
             }
             verdicts = {pooling: judge_claim(claim, evidence(pooling)) for pooling in poolings}
             rows.append({"claim": claim.name, "scope": scope} | about | _with_dissent(verdicts))

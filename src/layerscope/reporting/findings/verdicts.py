@@ -18,7 +18,7 @@ from layerscope.errors import Undefined
 from layerscope.numerics.intervals import joined, t95
 from layerscope.reporting.paired import Perturbation, across_seeds, bounds, group_means
 from layerscope.reporting.summaries import at_last, block_mean, of, of_blocks
-from layerscope.reporting.wording import number, under, with_interval
+from layerscope.wording import number, under, with_interval
 
 SUPPORTED, NOT_SUPPORTED, INCONCLUSIVE = "supported", "not supported", "inconclusive"
 Tables = Mapping[str, pd.DataFrame]
@@ -96,6 +96,8 @@ class Claim:
     tables: tuple[str, ...]
     effect: Callable[[Evidence], Effect]
     series: bool = False
+    other_figures: str = ""
+    """Those that show the rest of the claim, with spaces between them."""
     below: bool = False
     """Whether the claim is that the effect lies below its threshold, and not above."""
     within: tuple[float, float] = (-math.inf, math.inf)
@@ -116,7 +118,9 @@ def judge_claim(claim: Claim, seeds: list[Evidence]) -> dict[str, Any]:
         raise
     except Undefined as reason:
         return unjudged(reason)
-    value, low, high = across_seeds(np.array([bounds(effect.draws) for effect in effects]))
+    value, low, high = across_seeds(
+        np.array([bounds(effect.draws) for effect in effects]), len(seeds)
+    )
     details = [effects[0].detail]
     if len(seeds) > 1:
         details = [
@@ -126,7 +130,7 @@ def judge_claim(claim: Claim, seeds: list[Evidence]) -> dict[str, Any]:
         ]
     low, high = np.clip([low, high], *claim.within)
     if math.isnan(low):
-        details.append("the tables give no interval")
+        details.append("some of its values have no interval, and the table's notes say why")
     threshold = float(np.mean([effect.threshold for effect in effects]))
     found: dict[str, Any] = {"effect": value, "low": low, "high": high, "threshold": threshold}
     found |= {"verdict": verdict(low, high, threshold, claim.below)}
@@ -177,6 +181,7 @@ def correlated(a: np.ndarray, b: np.ndarray, by_rank: bool = False, detail: str 
     # A short series understates its autocorrelation r by about (1 + 4 r) / count (Kendall, 1954).
     found = np.array([correlation(x[:1, 1:], x[:1, :-1])[0] for x in (a, b)])
     shared = np.prod((found + (1 + 4 * found) / count).clip(0, 1))
-    freedom = max(count * (1 - shared) / (1 + shared) - 2, 1e-2)
+    if (freedom := count * (1 - shared) / (1 + shared) - 2) < 1:
+        raise Undefined("both curves are so smooth that they would correlate by luck alone")
     luck = 1 / math.sqrt(1 + freedom / t95(freedom) ** 2)
     return Effect(correlation(a, b, by_rank), detail, max(0.5, luck))

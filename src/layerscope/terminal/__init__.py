@@ -1,0 +1,1 @@
+"""What `layerscope run` shows while Snakemake works, and when it ends."""
