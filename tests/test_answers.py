@@ -322,5 +322,5 @@ def test_a_live_metric_that_fails_later_does_not_stop_training(here):
     recorder = ls.Recorder(model, [torch.randn(8, 3, 16, 16)], "records", metrics=fragile)
     recorder.record(step=0)
     divisors.append(0)
-    with pytest.warns(UserWarning, match="`fragile` failed at step_1"):
+    with pytest.warns(UserWarning, match="`fragile` failed at step_000001"):
         assert recorder.record(step=1).exists()

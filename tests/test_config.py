@@ -148,7 +148,7 @@ def test_the_launcher_needs_no_numerical_package(module):
         *(
             name
             for name in within("metrics")
-            if ".model." not in name and "sample_means" not in name
+            if ".model." not in name and not name.endswith(("sample_means", "removal"))
         ),
         *within("numerics", "reporting", "api.functions", "api.measuring", "api.plotting"),
         *(
@@ -157,6 +157,9 @@ def test_the_launcher_needs_no_numerical_package(module):
                 "measure",
                 "draw",
                 "findings",
+                "answers",
+                "best_match",
+                "check_pairing",
                 "report",
                 "compare",
                 "ingest",

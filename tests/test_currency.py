@@ -169,7 +169,7 @@ def test_a_table_that_was_not_brought_up_to_date_is_not_served(here):
     with pytest.raises(KeyError, match="out of date"):
         ls.load("results/run")["twonn"]
     Path("a.npz").write_bytes(before)
-    assert list(ls.load(run_stages(run).folder)) == ["cka", "twonn", "findings"]
+    assert list(ls.load(run_stages(run).folder)) == ["cka", "twonn", "answers", "findings"]
 
 
 def test_a_large_file_is_read_once(here, monkeypatch):

@@ -162,7 +162,6 @@ def test_a_figure_is_enlarged_and_saved_with_its_numbers(folder):
         table = ls.load(folder / "results/deep")["cka"]
         assert list(pd.read_csv(saved[1])["value"]) == pytest.approx(list(table["value"]), rel=1e-5)
         page.keyboard.press("Escape")
-        page.locator("[id='of/deep']").get_by_text("Claims of the TGO-II paper").click()
         claim = page.locator("[id='of/deep/claim/cka_falls']")
         assert "fall in mean CKA between blocks through training is" in claim.inner_text()
         claim.get_by_text("cka_by_epoch").click()

@@ -16,7 +16,8 @@ from layerscope.metrics.interface.declaration import (
 from layerscope.pipeline.jobs import Job
 from layerscope.pipeline.planning.drawing import Drawing
 from layerscope.pipeline.planning.job import job
-from layerscope.pipeline.planning.run import RESULTS, RunPlan
+from layerscope.pipeline.planning.run import RunPlan
+from layerscope.pipeline.planning.run_files import RESULTS
 
 ONE_LINE_PER_RUN = (
     "curves.by_layer",

@@ -7,7 +7,7 @@ from contextlib import suppress
 from layerscope.pipeline import events, jobs
 from layerscope.pipeline.planning.launch import Launch
 from layerscope.pipeline.planning.report import PAGE, report_job
-from layerscope.pipeline.planning.run import RESULTS
+from layerscope.pipeline.planning.run_files import RESULTS
 from layerscope.pipeline.planning.study import StudyPlan
 
 STARTED = time.time()

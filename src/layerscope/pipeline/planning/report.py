@@ -7,7 +7,8 @@ from layerscope.pipeline.jobs import Job
 from layerscope.pipeline.planning.code import PACKAGE
 from layerscope.pipeline.planning.comparison import ComparisonPlan
 from layerscope.pipeline.planning.job import job
-from layerscope.pipeline.planning.run import RESULTS, RunPlan
+from layerscope.pipeline.planning.run import RunPlan
+from layerscope.pipeline.planning.run_files import RESULTS
 from layerscope.settings.sections import SOURCES, Data
 from layerscope.wording import counted, listed
 

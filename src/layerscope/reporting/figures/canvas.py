@@ -31,6 +31,7 @@ POOLINGS = {
     "given": "",
 }
 CHANCE = "chance"
+BACKGROUND = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
 
 
 def shortened(layers: Sequence[str]) -> list[str]:
@@ -169,7 +170,7 @@ def mark_far_chance(ax: Axes) -> None:
     data, chance = data[np.isfinite(data)], chance[np.isfinite(chance)]
     if not (len(data) and len(chance) and np.ptp(data)):
         return
-    near = (chance > data.min() - np.ptp(data)) & (chance < data.max() + np.ptp(data))
+    near = np.abs(chance - (data.min() + data.max()) / 2) < np.ptp(data)
     if ax.get_yscale() == "linear" and not near.all():
         shown = np.concatenate([data, chance[near]])
         below, above = (
@@ -192,7 +193,12 @@ def mark_far_chance(ax: Axes) -> None:
                 "fontsize": "small",
             }
             ax.text(
-                0.99, y, f"{arrow} chance {' to '.join(ends)}", transform=ax.transAxes, **options
+                0.99,
+                y,
+                f"{arrow} chance {' to '.join(ends)}",
+                transform=ax.transAxes,
+                bbox=BACKGROUND,
+                **options,
             )
 
 
