@@ -112,6 +112,9 @@ def test_the_explorer_shows_values_intervals_and_chance(folder):
         page.locator("#plot .nsewdrag").hover(force=True, position={"x": 30, "y": 30})
         hover = page.locator("#plot .hovertext").text_content()
         assert all(part in hover for part in ("block_03 and block_01", "95% interval", "chance"))
+        choose(page, run="deep vs wide")
+        assert page.locator("#plot .ytitle").text_content() == "Layer of deep"
+        assert "We compared every layer of deep" in page.inner_text("#method")
         assert page.locator("#run option").all_text_contents() == ["deep", "wide", "deep vs wide"]
 
 

@@ -63,12 +63,6 @@ METRIC = Metric(
 )
 
 SHARES_KEPT = 48
-RANGES = dict.fromkeys(SUMMARIES, (1, math.inf)) | {
-    "entropy": (0, math.inf),
-    "anisotropy": (0, 1),
-    "flatness": (0, 1),
-    "alpha": (0, math.inf),
-}
 
 
 def measure(view: View) -> Iterator[Row]:
@@ -95,7 +89,7 @@ def uncentred_rank(x: Array, intervals: bool) -> Estimate:
         return Estimate(rankme(energies(y)))
     components, chance = principal(y), rankme(energies(shuffled_features(y)))
     value, margin = rankme(components.energies), rankme_margin(components)
-    return Estimate.around(value, margin, chance, within=(1, math.inf))
+    return Estimate.around(value, margin, chance, within=(1, min(x.shape)))
 
 
 def spread(x: Array, intervals: bool) -> Estimate:
@@ -129,11 +123,17 @@ def measure_tokens(moments: Mapping[str, Mapping[str, np.ndarray]]) -> Iterator[
 def describe(
     values: np.ndarray, margin: Mapping[str, Margin] | None = None, chance: np.ndarray | None = None
 ) -> Iterator[Row]:
+    ranges = dict.fromkeys(SUMMARIES, (1.0, float(len(values)))) | {
+        "entropy": (0, math.log(len(values))),
+        "anisotropy": (0, 1),
+        "flatness": (0, 1),
+        "alpha": (0, math.inf),
+    }
     for name in SUMMARIES:
         level = math.nan if chance is None else summary(name, chance)
         around = (margin or {}).get(name, Margin())
         value = summary(name, values)
         note = NARROW if math.isnan(value) else ""
-        yield row(name, Estimate.around(value, around, level, note, RANGES[name]))
+        yield row(name, Estimate.around(value, around, level, note, ranges[name]))
     for rank in np.unique(np.geomspace(1, len(values), SHARES_KEPT).round().astype(int)).tolist():
         yield row("variance_share", values[rank - 1] / values.sum(), rank=rank)

@@ -66,4 +66,4 @@ def _without_usage(lines: list[str]) -> str:
     """What Snakemake said if it ran no jobs. After a mistyped option, that is only the mistake."""
     if lines and lines[0].startswith("usage:"):
         return f"Error: {lines[-1].partition('error: ')[2].strip()}. See `snakemake --help`.\n"
-    return "".join(lines)
+    return "".join(line for line in lines if not line.startswith("Using workflow specific profile"))

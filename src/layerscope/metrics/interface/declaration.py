@@ -189,7 +189,7 @@ def comparison_figures(metric: Metric) -> tuple[Figure, Figure]:
     labels = {each.options["statistic"]: each.options["label"] for each in own}
     name, label = next(iter(labels.items()), (metric.name, metric.name))
     every = f"{label} between the layers of two models, each at its last checkpoint."
-    same = f"{label} of each layer with the same layer of the other model, if it has the same ones."
+    same = f"{label} of each layer with the same layer of the other model, or else its best match."
     heatmap = of_statistic(f"{name}_map", "heatmaps.layer_pairs", every, name, label)
     panels = {"panels": list(labels.items()) or [(name, label)]}
     return (

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader
 from plotly.offline import get_plotlyjs
 
 from layerscope.errors import NO_LABELS
-from layerscope.reporting.page.method import Method
+from layerscope.reporting.page.method import Method, of_comparison
 from layerscope.reporting.page.section import Section, embedded, grouped_findings, worded_answers
 from layerscope.reporting.page.tables import compressed, packed
 from layerscope.reporting.summaries import gaps
@@ -61,7 +61,7 @@ def report(page: Path, parts: list[Part], failures: list[str]) -> None:
         parts=sections,
         failures=failures,
         tables=packed(tables),
-        runs=[(each.title, each.tables) for each in sections if each.tables],
+        runs=[(each.title, each.tables, each.sides) for each in sections if each.tables],
         plotly=compressed(get_plotlyjs()),
     )
     with atomic(page) as scratch:
@@ -83,7 +83,7 @@ def _section(part: Part, tables: dict[str, pd.DataFrame]) -> Section:
     if part.run:
         samples = f"{method.samples:,} samples from " if method else ""
         layers = f", {counted(len(method.layers), 'layer')}" if method else ""
-        title = part.name
+        title, paragraph = part.name, method.paragraph if method else ""
         line = (
             f"Model: {part.run.model}{layers}, {part.run.series}. Data: {samples}{part.run.data}."
         )
@@ -94,6 +94,8 @@ def _section(part: Part, tables: dict[str, pd.DataFrame]) -> Section:
         line = (
             f"A comparison of {'the seeds of ' * (len(sides) == 1)}{named}, at the last checkpoint."
         )
+        metrics = [Path(path).stem.replace("best_match", "cka") for path in own]
+        paragraph = of_comparison(named, metrics) if own else ""
         pairings = (note for path in own[:1] for note in tables[path]["pairing"].unique() if note)
         notes += (f"In this comparison {note}." for note in pairings)
     return Section(
@@ -111,6 +113,8 @@ def _section(part: Part, tables: dict[str, pd.DataFrame]) -> Section:
         worded_answers(tables[answers[0]]) if answers else [],
         grouped_findings(tables[findings[0]]) if findings else {},
         method,
+        paragraph,
+        [name for name, _ in part.compared],
         notes,
     )
 

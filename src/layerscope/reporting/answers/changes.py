@@ -50,6 +50,9 @@ def answers(rows: pd.DataFrame) -> Iterator[Answer]:
             f"{text} changed most, to a {lowest}.{most.caveats(ties)} The least change is at "
             f"{listed(steadiest)}: {highest}."
         )
+    if text not in (NONE, "unknown") and not most.untested:
+        detail += " A CKA of 1 means no change. The intervals hold for all "
+        detail += f"{len(most.names)} layers at once."
     if len(missing):
         names = listed(list(missing["layer"].unique()))
         detail += f" There is no value for {names} ({why_undefined(missing)})."

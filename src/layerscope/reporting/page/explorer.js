@@ -17,6 +17,8 @@ const element = (tag, ...children) => {
   return made;
 };
 
+const sides = () => RUNS[byId("run").value][2];
+
 function parsed(text) {
   const lines = [[]];
   for (const [, quoted, bare, end] of text.matchAll(/(?:"((?:[^"]|"")*)"|([^,\n]*))(,|\n)/g)) {
@@ -28,7 +30,9 @@ function parsed(text) {
 }
 
 function hover(row) {
-  const place = [row.run_a, row.run_b, row.layer, row.layer_a, row.layer_b].filter(Boolean).join(" and ");
+  const named = (layer, run) => (layer && run ? `${layer} of ${run}` : layer);
+  const [a, b] = row.run_a ? [row.run_a, row.run_b] : sides();
+  const place = [row.layer, named(row.layer_a, a), named(row.layer_b, b)].filter(Boolean).join(" and ");
   const parts = [`${place}${place && ": "}${row.value ? rounded(row.value) : "undefined"}`];
   if (row.low) parts.push(`95% interval ${rounded(row.low)} to ${rounded(row.high)}`);
   if (row.chance) parts.push(`chance ${rounded(row.chance)}`);
@@ -46,9 +50,10 @@ function heatmap(rows) {
   }
   const isShare = z.flat().every((value) => value === null || (value >= 0 && value <= 1));
   const scale = { colorscale: "Viridis", colorbar: { thickness: 12 }, ...(isShare && { zmin: 0, zmax: 1 }) };
-  const axis = () => ({ type: "category", showgrid: false, automargin: true });
+  const title = (side) => (down === "run_a" ? "Run" : ["Layer", sides()[side]].filter(Boolean).join(" of "));
+  const axis = (side) => ({ type: "category", showgrid: false, automargin: true, title: { text: title(side) } });
   const trace = { type: "heatmap", x: x.map(plain), y: y.map(plain), z, text, hovertemplate: "%{text}<extra></extra>", ...scale };
-  return [[trace], { xaxis: axis(), yaxis: axis(), plot_bgcolor: "#ccc" }];
+  return [[trace], { xaxis: axis(1), yaxis: axis(0), plot_bgcolor: "#ccc" }];
 }
 
 function points(rows) {
@@ -68,9 +73,13 @@ function curve(rows) {
   const error_y = { array: reach("high", 1), arrayminus: reach("low", -1), thickness: 1, width: 0 };
   const mode = new Set(x).size < x.length ? "markers" : "lines+markers";
   const traces = [{ type: "scatter", mode, name: plain(rows[0].statistic), x, y: numbers(rows, "value"), error_y, text: rows.map(hover), hovertemplate: "%{text}<extra></extra>" }];
-  if (has(rows, "chance")) traces.push({ type: "scatter", mode: "lines", name: "chance", x, y: numbers(rows, "chance"), line: { dash: "dot", color: "#666" }, hoverinfo: "skip" });
+  // A chance level far off would flatten the values. A click on the legend shows it.
+  const ends = ["value", "low", "high"].flatMap((end) => numbers(rows, end)).filter((each) => each !== null);
+  const [least, most] = [Math.min(...ends), Math.max(...ends)];
+  const isNear = numbers(rows, "chance").every((level) => level === null || Math.abs(level - (least + most) / 2) < most - least);
+  if (has(rows, "chance")) traces.push({ type: "scatter", mode: "lines", name: "chance", visible: isNear || "legendonly", x, y: numbers(rows, "chance"), line: { dash: "dot", color: "#666" }, hoverinfo: "skip" });
   const xaxis = { title: { text: along }, automargin: true, ...(along === "layer" && { type: "category" }) };
-  return [traces, { xaxis, showlegend: true, legend: { orientation: "h", y: 1, yanchor: "bottom" } }];
+  return [traces, { xaxis, yaxis: { title: { text: plain(rows[0].statistic) } }, showlegend: true, legend: { orientation: "h", y: 1, yanchor: "bottom" } }];
 }
 
 // Keeps the present choice if the new menu has it too.
@@ -105,7 +114,7 @@ function atCheckpoint(rows) {
 function list(rows, count = ROWS_AT_ONCE) {
   const columns = SHOWN.filter((column) => has(rows, column));
   const line = (tag, cells) => element("tr", ...cells.map((cell) => element(tag, cell)));
-  const lines = rows.slice(0, count).map((row) => line("td", columns.map((column) => row[column])));
+  const lines = rows.toSorted((a, b) => !a.value - !b.value).slice(0, count).map((row) => line("td", columns.map((column) => row[column])));
   byId("rows").replaceChildren(line("th", columns), ...lines);
   Object.assign(byId("more"), { hidden: rows.length <= count, onclick: () => list(rows, 5 * count) });
 }

@@ -16,6 +16,15 @@ POOLINGS = {
     "none": "each token as a sample",
     "given": "the vectors as given",
 }
+IN_PAPERS = {
+    "cka": "linear CKA (Kornblith et al., 2019)",
+    "svcca": "SVCCA (Raghu et al., 2017)",
+    "twonn": "the TwoNN dimension (Facco et al., 2017)",
+    "spectrum": "summaries of the covariance spectrum",
+    "probe": "a cross-validated ridge probe",
+    "pca": "PCA",
+    "tsne": "t-SNE",
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class Method:
             f"We measured {model} at {self.series}, with Layerscope {__version__}.{self._training} "
             f"We took activations from {counted(len(self.layers), 'layer')} for a fixed set of "
             f"{self.samples:,} samples from {self.data}, using {listed(poolings, 99)}. We computed "
-            f"the metrics {listed(metrics, 99)}.{self._intervals}"
+            f"{_named(metrics)}.{self._intervals}"
         )
 
     @property
@@ -82,3 +91,16 @@ class Method:
             " Intervals are 95% intervals over the choice of samples, from the jackknife or, for "
             "accuracies, Wilson's method. Differences on the same samples have paired intervals."
         )
+
+
+def of_comparison(compared: str, metrics: list[str]) -> str:
+    return (
+        f"We compared every layer of {compared} on the same samples, at the last checkpoint, with "
+        f"Layerscope {__version__}, by {_named(metrics)}. To say which layer changed most we used "
+        "debiased linear CKA (Kornblith et al., 2019), whose chance level is 0, with jackknife "
+        "intervals over samples that were widened by Bonferroni's rule for the number of layers."
+    )
+
+
+def _named(metrics: list[str]) -> str:
+    return listed([IN_PAPERS.get(name, f"the metric {name}") for name in metrics], 99)

@@ -41,3 +41,4 @@ document.addEventListener("click", (event) => {
   }
   event.preventDefault();
 });
+addEventListener("popstate", () => byId("viewer").close());

@@ -17,7 +17,11 @@ QUESTIONS = {
     "best_layer": ("Which layer is best for a probe?", "accuracy", ["probe", "semantic_by_layer"]),
     "prune": ("Which {} can be pruned most cheaply?", "rise in loss", ["pruning"]),
     "collapse": ("Did a layer collapse?", "now at", ["collapse", "effective_rank_by_epoch"]),
-    "most_changed": ("Which layer changed most?", "debiased CKA", ["movement", "cka_same_layer"]),
+    "most_changed": (
+        "Which layer changed most?",
+        "debiased CKA, where 1 is unchanged:",
+        ["movement", "cka_same_layer"],
+    ),
 }
 OVERVIEWS = "cka_same_layer", "movement", "cka_heatmap", "separability_pairwise", "concept_map"
 """The first of these that a run has opens its section."""
@@ -38,6 +42,10 @@ class Section:
     answers: Rows
     findings: dict[str, Rows]
     method: Method | None = None
+    paragraph: str = ""
+    """For a paper's section on methods."""
+    sides: list[str] = field(default_factory=list)
+    """The runs that it compares."""
     notes: list[str] = field(default_factory=list)
 
     @property
