@@ -21,9 +21,8 @@ These follow TGO-I, the paper that TGO-II builds on. Three more are used to watc
     spread  the total variance over the mean squared norm, from 0 to 1. Unlike a rank, it sees a
             layer shrink to a point
 
-Each chance level is the value after every
-feature is shuffled across samples. Rows whose pooling is `tokens` give the statistics of p with
-each token treated as a sample, and have no intervals.
+Each chance level is the value after every feature is shuffled across samples. Rows whose pooling
+is `tokens` give the statistics of p with each token treated as a sample, and have no intervals.
 """
 
 import math

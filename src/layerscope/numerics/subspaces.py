@@ -53,14 +53,12 @@ class Truncation:
         sizes = np.array([space.basis.shape[1] for space in spaces])
         needed = sizes[:, None] + sizes + 1
         value = np.where(needed <= count, compare(spaces), np.nan)
-        notes = {
-            (
-                a,
-                b,
-            ): f"{sizes[a]} and {sizes[b]} directions must overlap: use at least "
-            f"{needed[a, b]} samples, or at most {(count - 1) // 2} directions"
-            for a, b in np.argwhere(needed > count)
-        }
+        notes = {}
+        for a, b in np.argwhere(needed > count):
+            notes[a, b] = (
+                f"{sizes[a]} and {sizes[b]} directions must overlap: use at least "
+                f"{needed[a, b]} samples, or at most {(count - 1) // 2} directions"
+            )
         if not self.intervals:
             return Pairs(value, notes=notes)
         least = 2 * needed  # with fewer, the parts come close to overlapping by construction

@@ -163,13 +163,7 @@ def measure(
             f"optimization: the model has {size / 1e6:,.0f} million parameters, and the solver "
             f"that finds {eigenvalues} eigenvalue(s) takes at most {most / 1e6:,.0f} million."
         )
-    if (
-        len(
-            {parameter.device for parameter in measured.loaded.module.parameters()}
-            | {measured.device}
-        )
-        > 1
-    ):
+    if any(weight.device != measured.device for weight in measured.loaded.module.parameters()):
         raise InputError("optimization: the whole model must be on one device, with no offloading.")
     surface = Surface(measured, samples, batches)
     for each in (
@@ -239,9 +233,8 @@ def hessian(surface: Surface, eigenvalues: int, probes: int, steps: int) -> Iter
 def landscape(surface: Surface, grid: int) -> Iterator[Row]:
     parameters = [parameter.detach() for parameter in surface.parameters]
     here, previous = flat(parameters), surface.measured.previous
-    if previous and len(
-        there := flat(p.detach() for p in previous.loaded.module.parameters())
-    ) == len(here):
+    there = flat(p.detach() for p in previous.loaded.module.parameters()) if previous else here[:0]
+    if previous and len(there) == len(here):
         for x in np.linspace(0, 1, grid):
             yield row(
                 "path_loss",
