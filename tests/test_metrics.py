@@ -11,13 +11,15 @@ import skdim
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
 from scipy.stats import ortho_group
+from threadpoolctl import threadpool_limits
 
 import layerscope as ls
 from layerscope.metrics import spectrum
 from layerscope.metrics.interface.catalog import METRICS
 from layerscope.metrics.interface.view import View
-from layerscope.numerics import neighbours
+from layerscope.numerics import candidates, neighbours
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -144,16 +146,39 @@ def test_twonn_in_tight_clusters_far_apart():
     assert ls.twonn(x) == pytest.approx(reference.twonn(x), rel=1e-6)
 
 
-@given(seeds, st.integers(1, 12))
-def test_neighbours_are_exact_across_tiles(seed, k):
-    x = related(seed, 101)[0]
+CLOUDS = {
+    "normal": lambda x: x,
+    "sorted along a line": lambda x: np.cumsum(np.abs(x), axis=0),
+    "a grid with ties and repeats": lambda x: x[:, :2].round(),
+    "tight clusters far apart": lambda x: np.sign(x[:, :1]) * 1e3 + x / 100,
+    "a tight part first": lambda x: x * np.where(np.arange(len(x)) < 40, 0.1, 1)[:, None],
+    "heavy tails": lambda x: x / x[:, :1] ** 2,
+}
+
+
+@given(seeds, st.integers(1, 12), st.integers(14, 300), st.sampled_from(list(CLOUDS)))
+def test_neighbours_are_exact_across_tiles(seed, k, count, cloud):
+    x = CLOUDS[cloud](np.random.default_rng(seed).standard_normal((count, 6))).astype(np.float32)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(neighbours, "TILE", 20)
-        found = neighbours.nearest(x, k)[0]
-    expected = reference.radii(x)[:, :k]
-    np.testing.assert_allclose(
-        np.sort(found / found.max(), 0), np.sort(expected / expected.max(), 0), rtol=1e-6
-    )
+        patch.setattr(candidates, "TILE", 20)
+        found, index = neighbours.nearest(x, k)
+    distances = cdist(x, x) + np.diag(np.full(count, np.inf))
+    expected = np.sort(distances)[:, :k]
+    np.testing.assert_allclose(np.take_along_axis(distances, index, 1), expected, rtol=1e-6)
+    np.testing.assert_allclose(found * expected.max(), expected * found.max(), rtol=1e-6)
+    assert all(len(set(row)) == k for row in index)
+
+
+@pytest.mark.parametrize("spread", [0, 0.5])
+def test_repeats_and_sorted_clusters_cost_neighbours_little_memory(spread):
+    x = np.random.default_rng(0).standard_normal((12_000, 64), np.float32)
+    x[:4000] *= spread
+    with threadpool_limits(1):
+        tracemalloc.start()
+        neighbours.nearest(x, 10)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 100e6
 
 
 def test_repeated_rows_are_dropped_and_counted():

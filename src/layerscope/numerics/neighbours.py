@@ -5,8 +5,6 @@ candidates are measured by subtraction. Where the bounds leave a doubt, every po
 cannot rule out is measured too.
 """
 
-import math
-
 import numpy as np
 
 from layerscope.numerics.arrays import (
@@ -19,9 +17,8 @@ from layerscope.numerics.arrays import (
     require_samples,
     row_dots,
 )
+from layerscope.numerics.candidates import least_bounds, shrunk_norms
 
-TILE = 2048
-GPU_TILE = 16384
 GATHER = 2**16
 
 
@@ -47,9 +44,8 @@ def nearest(x: Array, k: int) -> tuple[np.ndarray, np.ndarray]:
     """Distances (in an arbitrary unit) and indices of each row's k nearest others: N x k each."""
     require_samples(len(x), k + 1, f"finding {k} neighbours")
     y, unit = centred_with_unit(x, "float32")
-    # Half squared distances are |a|^2 / 2 + |b|^2 / 2 - a.b; shrinking the norms covers rounding.
-    norms = row_dots(y, y) * (0.5 - 1.2e-7 * (4 + math.sqrt(y.shape[1])))
-    bounds, index = _candidates(y, norms, min(k + 1, len(x) - 1))
+    norms = shrunk_norms(y)
+    bounds, index = least_bounds(y, norms, min(k + 1, len(x) - 1))
     halves = _half_squares(x, np.arange(len(x)), index[:, :k], unit)
     reach = halves.max(axis=1)
     doubtful = np.flatnonzero(bounds[:, k] < reach) if k < len(x) - 1 else np.arange(0)
@@ -84,44 +80,6 @@ def among(rows: np.ndarray, index: np.ndarray, k: int) -> tuple[np.ndarray, np.n
     lacking = k - kept.sum(axis=1, keepdims=True)
     kept |= (~kept)[:, ::-1].cumsum(axis=1)[:, ::-1] <= lacking
     return rows[:, None], np.nonzero(kept & (kept.cumsum(axis=1) <= k))[1].reshape(-1, k)
-
-
-def _candidates(y: Array, norms: Array, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's k least bounds. A tile of the symmetric matrix serves its rows and its columns."""
-    xp, count = namespace(y), len(y)
-    size = TILE if xp is np else GPU_TILE
-    bounds = np.full((count, k), np.inf, np.float32)
-    index = np.zeros((count, k), np.int64)
-
-    def offer(tile: Array, rows: np.ndarray, first_column: int) -> None:
-        every, found, where = xp.arange(len(tile), device=y.device), [], []
-        for _ in range(k):  # for a few neighbours, repeated minima beat a partition
-            least = tile.argmin(axis=1)
-            found.append(host(tile[every, least]))
-            where.append(host(least) + first_column)
-            tile[every, least] = math.inf
-        merged = np.column_stack([bounds[rows], *found])
-        best = np.argsort(merged, axis=1, kind="stable")[:, :k]
-        index[rows] = np.take_along_axis(np.column_stack([index[rows], *where]), best, 1)
-        bounds[rows] = np.take_along_axis(merged, best, 1)
-
-    for i in range(0, count, size):
-        for j in range(i, -1, -size):
-            a, b = slice(i, i + size), slice(j, j + size)
-            tile = y[a] @ y[b].T
-            xp.subtract(norms[b], tile, out=tile)
-            if i == j:
-                tile.reshape(-1)[:: len(tile) + 1] = math.inf
-                offer(tile, np.arange(count)[a], j)
-                bounds[a] += host(norms[a])[:, None]  # a row's own norm does not change its order
-                continue
-            tile += norms[a, None]
-            for side, start, other in ((tile, i, j), (tile.T, j, i)):
-                least = host(xp.amin(side, axis=1))
-                closer = np.flatnonzero(least < bounds[start : start + size, -1])
-                if len(closer):
-                    offer(side[beside(y, closer)], start + closer, other)
-    return bounds, index
 
 
 def _half_squares(x: Array, rows: np.ndarray, others: np.ndarray, unit: float) -> np.ndarray:
