@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from layerscope.models.batches import Batch
+from layerscope.models.products import fast_products
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ def run(module: Any, batch: Batch) -> Any:
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        return module(*first, **inputs, **options)
+        with fast_products(module):
+            return module(*first, **inputs, **options)
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
 

@@ -1,6 +1,7 @@
 """The training loop. Each epoch is seeded afresh, so a resumed run repeats an unbroken one."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from layerscope.data.samples import Samples
 from layerscope.errors import InputError
 from layerscope.models import timm_models
 from layerscope.models.batches import batches
+from layerscope.models.products import fast_products
 from layerscope.models.weights import read_weights
 from layerscope.settings.sections import Model, Train
 from layerscope.storage.checkpoints import read_record
@@ -64,6 +66,9 @@ class Trainer:
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
+    def _products(self) -> Any:
+        return nullcontext() if self.recipe.compile else fast_products(self.model)
+
     def epoch(self, feed: Feed, seed: int, epoch: int, bar: Any) -> dict[str, float]:
         torch.manual_seed(
             int(np.random.SeedSequence([seed, epoch, feed.rank]).generate_state(1)[0])
@@ -74,7 +79,7 @@ class Trainer:
         self.model.train()
         for images, labels in feed.epoch(seed, epoch):
             self.optimiser.zero_grad()
-            with self._autocast():
+            with self._autocast(), self._products():
                 logits = self.forward(images)
                 loss = F.cross_entropy(logits, labels, label_smoothing=self.recipe.label_smoothing)
             totals += torch.stack(
@@ -97,7 +102,7 @@ class Trainer:
         self.model.eval()
         assert samples.pixels is not None
         size = max(self.recipe.batch_size, 2**18 // samples.pixels[0].size)
-        with self._autocast():
+        with self._autocast(), fast_products(self.model):
             logits = torch.cat(
                 [self.model(b.main) for b in batches(samples, next(self.model.parameters()), size)]
             )
