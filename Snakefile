@@ -45,6 +45,7 @@ rule all:
 
 onstart:
     launch.on_start(workflow.dag, workflow.dag_settings)
+    launch.warm_up(not (workflow.non_local_exec or workflow.deployment_settings.deployment_method))
 
 
 onsuccess:

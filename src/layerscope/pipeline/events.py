@@ -6,6 +6,7 @@ Under plain `snakemake` nobody listens, and messages are printed as they are.
 import json
 import os
 import sys
+from functools import partialmethod
 from typing import Any
 
 LISTENING = "LAYERSCOPE_EVENTS"
@@ -37,9 +38,13 @@ def say(kind: str, text: str) -> None:
 
 
 def send_progress_of(output: str) -> None:
-    """Turn this job's progress bars into events. tqdm reads the setting when it is imported."""
+    """Turn this job's progress bars into events, and those of the processes that it starts."""
     if is_heard():
-        os.environ["TQDM_BAR_FORMAT"] = f"{PROGRESS}{output} {{n}} {{total}} {{desc}}{{postfix}}\n"
+        from tqdm import tqdm
+
+        form = f"{PROGRESS}{output} {{n}} {{total}} {{desc}}{{postfix}}\n"
+        os.environ["TQDM_BAR_FORMAT"] = form  # tqdm reads this only when it is first imported
+        tqdm.__init__ = partialmethod(tqdm.__init__, bar_format=form)
 
 
 def read(line: str) -> tuple[str, Any] | None:

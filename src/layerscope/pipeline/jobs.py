@@ -12,8 +12,6 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from pydantic import validate_call
-
 from layerscope.data.user_code import users_line
 from layerscope.errors import InputError
 from layerscope.pipeline import events
@@ -89,6 +87,8 @@ class Job:
     """Outputs that it waits for, but that are no part of the key."""
     parts: Sequence[str] = ()
     """Files and folders of work that it reuses piece by piece, unless the user forces it."""
+    runs_users_code: bool = False
+    """Such code expects a fresh process: it may set up libraries, or leave work for the exit."""
 
     def key(self) -> str:
         settings = self.arguments, self.watched, self.code
@@ -102,6 +102,8 @@ class Job:
 
 def run(job: Job, log: str, memory_mb: int | None = None, gpus: int = 0) -> None:
     """Every job comes this way. A failure ends the process, and the log names its cause."""
+    from pydantic import validate_call  # a script that hands its job over never needs it
+
     events.send_progress_of(job.output)
     stage = getattr(import_module(f"layerscope.pipeline.stages.{job.stage}"), job.stage)
     offered = {"code": job.code, "memory_mb": memory_mb}

@@ -13,4 +13,5 @@ def job(stage: str, output: str | Path, *modules: str, **fields: Any) -> Job:
     """`modules` are what the stage imports by name: ours, or the user's `module:function`."""
     own = [user_code(name) for name in modules if ":" in name]
     ours = fingerprint(f"layerscope.pipeline.stages.{stage}", *(m for m in modules if ":" not in m))
+    fields["runs_users_code"] = bool(own or fields.get("runs_users_code"))
     return Job(stage, str(output), digest(ours, own), **fields)

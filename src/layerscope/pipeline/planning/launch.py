@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from layerscope.errors import InputError
-from layerscope.pipeline import events
+from layerscope.pipeline import events, warm_start
 from layerscope.pipeline.config.loading import load_study
 from layerscope.pipeline.jobs import DISK_FULL, NO_ROOM, Job
+from layerscope.pipeline.planning.libraries import needed_by
 from layerscope.pipeline.planning.run import RunPlan, training_code
 from layerscope.pipeline.planning.study import StudyPlan
 from layerscope.storage import locking, receipts
@@ -91,6 +92,15 @@ class Launch:
             sys.exit(_explained(error))
         self.running = list(rules)
         events.send("plan", {name: self.jobs[name].stage for name in rules})
+
+    def warm_up(self, jobs_run_here: bool) -> None:
+        """Jobs on a cluster or in an environment of their own cannot be forks of a process here."""
+        os.environ.pop(warm_start.ADDRESS, None)
+        if jobs_run_here and sys.platform == "linux":
+            jobs = map(self.jobs.__getitem__, self.running)
+            stages = {job.stage for job in jobs if not job.runs_users_code}
+            runs = [each.run for each in self.plan.runs.values()]
+            warm_start.start_server(needed_by(stages, runs))
 
 
 def prefer_in_jobs(source: Path) -> None:

@@ -33,6 +33,10 @@ class RunPlan(RunFiles):
         """The function that builds the model, if the user wrote one."""
         return [self.run.model.python] if self.run.model and self.run.model.python else []
 
+    @property
+    def _has_own_data(self) -> bool:
+        return bool(self.run.data and self.run.data.python)
+
     def _settings(self, *names: str) -> dict[str, Any]:
         settings = self.run.model_dump(include=set(names))
         # A job is told its own checkpoints, so that a growing series changes no other job.
@@ -74,11 +78,19 @@ class RunPlan(RunFiles):
             sources=sources,
             advisory=checks | {"model_files": sources},
             parts=[f"{self.folder}/cache/probe.json"],
+            runs_users_code=self._has_own_data,
         )
 
     def spare_job(self) -> Job:
         output, arguments = f"{self.folder}/cache/spare.json", {"sample_set": self._sample_set()[0]}
-        return job("spare", output, *self._own_code, arguments=arguments, inputs=self.description)
+        return job(
+            "spare",
+            output,
+            *self._own_code,
+            arguments=arguments,
+            inputs=self.description,
+            runs_users_code=self._has_own_data,
+        )
 
     def decode_job(self) -> Job:
         return job(
