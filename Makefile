@@ -26,7 +26,7 @@ lint: .venv/.dev
 docs: .venv/.dev  ## the pages that are generated from the code
 	$(BIN)/python tests/reference_page.py
 
-bench: .venv/.bench  ## every section, or those named in ARGS
+bench: .venv/.torchid  ## every section, or those named in ARGS
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/pip:
@@ -39,3 +39,8 @@ $(BIN)/pip:
 .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[$*]"
 	touch $@ .venv/.base
+
+# It asks for Python 3.13, and runs on 3.11 too.
+.venv/.torchid: .venv/.bench
+	$(BIN)/pip install --no-deps --ignore-requires-python torchid
+	touch $@

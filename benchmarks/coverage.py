@@ -17,8 +17,8 @@ METRICS = {
     **{name: {} for name in ("spectrum", "participation_ratio", "semantic")},
     "separability": {"permutations": 1},
 }
-ONLY_SMALL = "separability", "dimension_scale", "Pythia-70M, mean"
-"""These are left out at the larger size, to halve the time."""
+ONLY_SMALL = "separability", "dimension_scale"
+"""These are left out at the larger size, where they would take a quarter of the time."""
 CELL = ["statistic", "population", "samples", "layer"]
 
 
@@ -94,13 +94,14 @@ def show(rows):
     header("Statistic", "Mean", "Lowest cell", "Cells under 90%", "Held out", "Withheld", "Paired")
     for statistic, own in found.groupby("statistic", sort=False):
         covered, held_out = own["covered"], own[own["population"] == HELD_OUT]["covered"]
+        withheld = own[own["samples"] == SAMPLES[-1]]["withheld"]
         line(
             f"`{statistic}`",
             f"{covered.mean():.1%}",
             f"{covered.min():.1%}",
             f"{(covered < 0.9).sum()} of {covered.count()}",
             f"{held_out.mean():.1%} (lowest {held_out.min():.1%})",
-            f"{own[own['samples'] == SAMPLES[-1]]['withheld'].mean():.1%}",
+            f"{withheld.mean():.1%}" if len(withheld) else "",
             f"{paired[paired['statistic'] == statistic]['covered'].mean():.1%}",
         )
     print(f"\nEach cell is in {KEPT / 'coverage.csv'}.")
@@ -109,5 +110,4 @@ def show(rows):
 def coverage():
     for name in NAMES:
         population(name)
-    cases = [(x, n) for n in SAMPLES for x in NAMES if n == SAMPLES[0] or x not in ONLY_SMALL]
-    show(pd.concat(measured(*case) for case in cases))
+    show(pd.concat(measured(name, samples) for samples in SAMPLES for name in NAMES))

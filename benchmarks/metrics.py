@@ -91,6 +91,25 @@ def long():
         print(f"\n{measure.__name__} of 5,000 samples: {part}. All take {ratio(whole, part)} that.")
 
 
+def neighbours():
+    """TwoNN of one layer, beside the faster of its two peers."""
+    widths = 48, 384, 4096
+    header("Samples", *(f"{width:,} features" for width in widths))
+    for samples in (1000, 5000, 20_000, 50_000):
+        cells = []
+        for width in widths if samples <= 5000 else widths[:2]:
+            xs = list(synthetic((samples, [width])).values())
+            ours = cost(lambda: ls.twonn(xs[0]), 1)
+            theirs = {
+                "torchid": cost(lambda: peers.torchid_twonn(xs), 1),
+                "scikit-dimension": cost(lambda: peers.twonn(xs), 1),
+            }
+            np.testing.assert_allclose(ours.result, theirs["scikit-dimension"].result, rtol=1e-5)
+            name = min(theirs, key=lambda name: theirs[name].seconds)
+            cells.append(f"{ours}: {ratio(theirs[name], ours)} {name}")
+        line(f"{samples:,}", *cells)
+
+
 def table_of(metric, layers, labels, intervals):
     return ls.measure(layers, metric, labels=labels, intervals=intervals)
 

@@ -131,6 +131,38 @@ def capture():
             against("`Recorder.record`, the same", cost(lambda: recorder.record(step=0), 6), bare)
 
 
+def products():
+    """`capture` beside the plain pass, both at the batch size that is best for the plain pass."""
+    header("Model", "`capture`", "Plain pass", "Ratio", "Largest relative error")
+    ids = torch.randint(1000, 20_000, (64, 64), generator=torch.Generator().manual_seed(0))
+    for name, inputs in (
+        (VIT_SMALL, torch.randn(64, 3, 224, 224)),
+        (DISTILBERT, ids),
+        (SMOLLM, ids),
+    ):
+        model = (
+            transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
+            if inputs is ids
+            else timm.create_model(name, pretrained=True).eval()
+        )
+
+        def batches(size, count=None):
+            return [{"input_ids": x} if inputs is ids else x for x in inputs[:count].split(size)]
+
+        best = min(
+            (4, 8, 16), key=lambda n: cost(lambda: forward(model, batches(n, 16)), 1).seconds
+        )
+        plain = cost(lambda: forward(model, batches(best)), 6)
+        ours = cost(lambda: ls.capture(model, batches(best), "mean"), 6)
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+            exact = ls.capture(model, batches(best, best), "mean")
+        error = max(
+            np.linalg.norm(ours.result[layer][:best] - x) / np.linalg.norm(x)
+            for layer, x in exact.items()
+        )
+        line(name, ours, plain, ratio(ours, plain, 2), f"{error:.0e}")
+
+
 def inspection():
     """What `capture` does before its pass: the experiments and the checks."""
     header("Model", "Experiments and checks", "One sample's forward pass")

@@ -15,6 +15,7 @@ from sklearn.metrics import euclidean_distances
 from sklearn.model_selection import PredefinedSplit, cross_val_score
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import KernelCenterer, scale
+from torchid.estimators import TwoNN
 
 from layerscope.metrics.probe import folds
 from layerscope.numerics.arrays import subset
@@ -75,6 +76,10 @@ def pwcca(layers):
 
 def twonn(layers):
     return np.array([skdim.id.TwoNN().fit(x).dimension_ for x in layers])
+
+
+def torchid_twonn(layers):
+    return np.array([float(TwoNN().fit(torch.from_numpy(x)).dimension_) for x in layers])
 
 
 def dimension_scale(layers):

@@ -95,6 +95,36 @@ def training():
     line(ours, plain, ratio(ours, plain, 2))
 
 
+BARE_SCRIPT = """
+import sys, timm, torch
+from pathlib import Path
+from PIL import Image
+
+model = timm.create_model(sys.argv[1], pretrained=True).eval()
+transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+images = [transform(Image.open(file).convert("RGB")) for file in Path("photos").glob("*/*")]
+with torch.no_grad():
+    for batch in torch.stack(images).split(16):
+        model(batch)
+"""
+
+
+def start_up():
+    """From a config to the report on 100 photos, beside a script that only runs the model."""
+    header("`layerscope run`", "Bare script", "Ratio")
+    with scratch() as folder:
+        image_folder("photos", 25, list("0123"), size=320, suffix="jpg")
+        write_config(folder, {"run": {"model": {"timm": VIT_TINY}, "data": {"images": "photos"}}})
+
+        def afresh():
+            shutil.rmtree("results", ignore_errors=True)
+            layerscope_run()
+
+        command = [sys.executable, "-c", BARE_SCRIPT, VIT_TINY]
+        bare, ours = cost(lambda: subprocess.run(command, check=True), 12), cost(afresh, 25)
+    line(ours, bare, ratio(ours, bare))
+
+
 def routes():
     """Each kind of run, from a short config to its report, through `layerscope run`."""
     import transformers
