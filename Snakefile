@@ -45,7 +45,7 @@ rule all:
 
 onstart:
     launch.on_start(workflow.dag, workflow.dag_settings)
-    launch.warm_up(not (workflow.non_local_exec or workflow.deployment_settings.deployment_method))
+    launch.warm_up(workflow.local_exec and not workflow.deployment_settings.deployment_method)
 
 
 onsuccess:
