@@ -44,11 +44,11 @@ def answers(rows: pd.DataFrame) -> Iterator[Answer]:
     elif text == ALL_TIED:
         detail = f"no layer has clearly changed more than another: the lowest has a {lowest}."
     else:
-        steadiest = [least.names[least.best], *least.ties()]
+        steady = f", tied with {listed(alike)}" if (alike := least.ties()) else ""
         highest = with_interval(*least.estimate(least.best, searched=len(most.names)).clip(-1, 1))
         detail = (
             f"{text} changed most, to a {lowest}.{most.caveats(ties)} The least change is at "
-            f"{listed(steadiest)}: {highest}."
+            f"{least.names[least.best]}: {highest}{steady}."
         )
     if text not in (NONE, "unknown") and not most.untested:
         detail += " A CKA of 1 means no change. The intervals hold for all "
