@@ -29,7 +29,8 @@ SECTIONS = {
     "coverage": "coverage.coverage",
     "verdicts": "verdicts.verdicts",
     "gpu-training": "gpu.training",
-    "gpu-measuring": "gpu.measuring",
+    "gpu-extraction": "gpu.extraction",
+    "gpu-metrics": "gpu.metrics",
 }
 
 if unknown := set(sys.argv[1:]) - SECTIONS.keys():

@@ -15,8 +15,8 @@ from torchvision import transforms
 from tqdm import tqdm
 
 import layerscope as ls
-from benchmarks.layers import LONG, PAPER, WIDE, named, synthetic
-from benchmarks.timing import cost, header, line, scratch
+from benchmarks.layers import PAPER, named, synthetic, ten_classes
+from benchmarks.timing import cost, header, line, ratio, scratch
 from layerscope.data.sample_files import load_samples
 from layerscope.models.devices import full_precision
 from layerscope.models.reading import Reading
@@ -27,21 +27,23 @@ from layerscope.training.feed import Feed
 from layerscope.training.loop import Trainer
 
 NAME, IMAGES, GPU = "vit_small_patch16_224", 10_000, torch.device("cuda")
+METRICS = ["cka", "svcca", "twonn", "spectrum", "procrustes", "mutual_knn", "rbf_cka", "probe"]
 
 
-def photographs():
+def photographs(count):
     """Digits with grain, as JPEGs of ImageNet's usual size: 500 x 375, about 100 kB."""
 
     def write(i):
-        digit = np.asarray(Image.fromarray(digits()[0][i % 5000]).resize((500, 375)))[..., None]
+        image, label = (each[i * 7 % 5000] for each in digits())
+        digit = np.asarray(Image.fromarray(image).resize((500, 375)))[..., None]
         grain = np.random.default_rng(i).integers(40, size=(375, 500, 3), dtype=np.uint8)
-        path = Path(f"photos/{digits()[1][i % 5000]}/{i}.jpg")
+        path = Path(f"photos/{label}/{i}.jpg")
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(digit // 2 + grain).save(path, quality=92)
 
     digits()
     with ThreadPoolExecutor() as pool:
-        list(pool.map(write, range(IMAGES)))
+        list(pool.map(write, range(count)))
 
 
 def rate(epoch):
@@ -95,7 +97,7 @@ def training():
     if not torch.cuda.is_available():
         return print("No GPU.")
     with scratch():
-        photographs()
+        photographs(IMAGES)
         os.environ["OMP_NUM_THREADS"] = str(os.cpu_count())
         plan = StudyPlan(
             check(
@@ -122,12 +124,12 @@ def training():
             line(size, f"{plain:,.0f}", *(f"{each:,.0f} ({each / plain:.1f}x)" for each in ours))
 
 
-def measuring():
+def extraction():
     if not torch.cuda.is_available():
         return print("No GPU.")
     header("Work", "Cost")
     with scratch():
-        photographs()
+        photographs(1000)
         model = timm.create_model(NAME).eval()
         torch.save(model.state_dict(), "model.pt")
         plan = run_stages(
@@ -146,14 +148,21 @@ def measuring():
             "The same with extraction",
             cost(lambda: reading.activations(probe, ["cls", "mean"], True, "")),
         )
-    for shape in (PAPER, WIDE, LONG):
-        layers = {name: torch.tensor(x, device=GPU) for name, x in synthetic(shape).items()}
-        for name, measure in (
-            ("CKA", ls.cka_matrix),
-            ("SVCCA", ls.svcca_matrix),
-            ("TwoNN", lambda xs: [*map(ls.twonn, xs.values())]),
-        ):
-            line(
-                f"{name}, {named(shape)}",
-                cost(lambda: measure(layers)),
+
+
+def metrics():
+    """`layerscope.measure` with intervals, from layers that are already where it computes."""
+    if not torch.cuda.is_available():
+        return print("No GPU.")
+    shapes = PAPER, (20_000, [1024] * 4)
+    header("Metric", *(f"{named(shape)}: {side}" for shape in shapes for side in ("CPU", "GPU")))
+    inputs = [(synthetic(shape), ten_classes(shape)) for shape in shapes]
+    for name in METRICS:
+        cells = []
+        for layers, labels in inputs:
+            on_gpu = {key: torch.tensor(x, device=GPU) for key, x in layers.items()}
+            cpu, gpu = (
+                cost(lambda: ls.measure(each, name, labels=labels), 1) for each in (layers, on_gpu)
             )
+            cells += [f"{cpu.seconds:.2g} s", f"{gpu.seconds:.2g} s: {ratio(cpu, gpu)}"]
+        line(f"`{name}`", *cells)

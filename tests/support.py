@@ -29,6 +29,7 @@ VIT_TINY, RESNET = "vit_tiny_patch16_224.augreg_in21k_ft_in1k", "resnet18.a1_in1
 DINO = "facebook/dinov2-small"
 SMALL = {"img_size": 16, "patch_size": 4, "embed_dim": 16, "depth": 3, "num_heads": 2}
 TINY = {"timm": "vit_tiny_patch16_224", "args": SMALL}
+ON_CPU = {"model": TINY | {"device": "cpu"}}
 LEARNER = TINY | {"args": SMALL | {"patch_size": 8, "embed_dim": 32}}
 TEXTS = [
     f"{opening} {thing} was {verdict}{tail}"
@@ -112,6 +113,9 @@ def run_job(job):
         run_as_job(job, log)
     except SystemExit as failure:
         raise failure.__cause__ from None
+    finally:  # a real job's GPU is free again when its process ends
+        if devices := sys.modules.get("layerscope.models.devices"):
+            devices.release()
 
 
 def run_study(config, measure=True):

@@ -2,17 +2,35 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 from own_models import GPT, padded, seeded, texts
+from scipy.spatial import KDTree
 from simulated_gpu import simulated
-from support import LEARNER, TINY, image_folder, run_stages, small_llama, stored, tiny_vit, values
+from support import (
+    LEARNER,
+    TINY,
+    image_folder,
+    run_stages,
+    small_llama,
+    snakemake,
+    stored,
+    text_table,
+    tiny_vit,
+    values,
+    write_config,
+)
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import layerscope as ls
 from layerscope.metrics.interface.catalog import METRICS
+from layerscope.numerics.candidates import GPU_TILE
+from layerscope.numerics.neighbours import nearest
 
 HAS_GPU = torch.cuda.is_available()
 on_hardware = pytest.mark.skipif(not HAS_GPU, reason="needs a real GPU")
@@ -109,16 +127,17 @@ def test_every_metric_agrees_with_the_cpu(here):
         )
 
 
-def test_language_model_scores_agree_with_the_cpu(here):
-    import transformers
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
+@pytest.fixture
+def llama(here):
     alphabet = Tokenizer(
         models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
     )
     alphabet.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     transformers.PreTrainedTokenizerFast(tokenizer_object=alphabet).save_pretrained("llama")
     small_llama(vocab_size=256, initializer_range=0.3).save_pretrained("llama")
+
+
+def test_language_model_scores_agree_with_the_cpu(llama):
     run = {"data": {"task": "modular"}, "metrics": ["behaviour", "participation_ratio"]}
     cpu, gpu = (
         ls.load(run_stages(run | {"model": {"hf": "llama", "device": device}}, device).folder)
@@ -134,3 +153,93 @@ def test_the_experiments_run_on_the_models_device(pooling):
     expected = ls.capture(model, batches, pooling)["block_03"]
     found = ls.capture(copy.deepcopy(model).cuda(), batches, pooling)["block_03"]
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@on_hardware
+@pytest.mark.parametrize(
+    "placing",
+    [
+        {},
+        {"max_memory": {"gpu": "30KB", "cpu": "1GB"}},
+        {"max_memory": {"gpu": "30KB", "cpu": "10KB"}},
+    ],
+    ids=["gpu", "gpu and cpu", "gpu, cpu and disk"],
+)
+def test_a_spread_model_agrees_with_the_cpu(llama, placing):
+    metrics = ["cka", "attention", "token_dynamics", "redundancy", "pruning"]
+    run = {"data": {"texts": text_table("texts.csv")}, "metrics": metrics}
+    cpu, spread = (
+        ls.load(run_stages(run | {"model": {"hf": "llama"} | model}, name).folder)
+        for name, model in (
+            ("cpu", {"device": "cpu"}),
+            ("spread", {"device_map": "auto"} | placing),
+        )
+    )
+    for name in metrics:
+        np.testing.assert_allclose(
+            spread[name]["value"], cpu[name]["value"], 2e-3, 1e-4, err_msg=name
+        )
+
+
+@pytest.mark.parametrize("samples, width", [(300, 20), (300, 700), (3000, 64)])
+def test_intervals_agree_with_the_cpu(samples, width):
+    rng = np.random.default_rng(0)
+    labels = np.arange(samples) % 4
+    signal = rng.normal(size=(samples, 8)) + labels[:, None] / 2
+    layers = {
+        name: (signal @ rng.normal(size=(8, width)) + rng.normal(size=(samples, width))).astype("f")
+        for name in "ab"
+    }
+    on_gpu = {name: torch.from_numpy(x).cuda() for name, x in layers.items()}
+    for name, metric in METRICS.items():
+        if (
+            metric.kind in ("layers", "pairs")
+            and set(metric.needs) <= {"labels"}
+            and name != "tsne"
+        ):
+            cpu, gpu = (ls.measure(each, name, labels=labels) for each in (layers, on_gpu))
+            columns = ["value", "low", "high", "chance"]
+            pd.testing.assert_frame_equal(
+                gpu[columns], cpu[columns], rtol=2e-3, atol=2e-3, obj=name
+            )
+
+
+@on_hardware
+def test_neighbours_are_exact_across_several_tiles():
+    x = np.random.default_rng(0).normal(size=(2 * GPU_TILE + 5, 6)).astype("f")
+    _, wanted = KDTree(x).query(x, 4)
+    assert np.array_equal(nearest(torch.from_numpy(x).cuda(), 3)[1], wanted[:, 1:])
+
+
+@on_hardware
+def test_the_recorder_leaves_a_training_as_it_was(here):
+    images, logged = torch.randn(40, 3, 16, 16), []
+
+    def trained(record):
+        model = tiny_vit(drop_rate=0.5).cuda().train()
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+        recorder = ls.Recorder(
+            model, [images], "acts", metrics=["spectrum"], log=lambda found, _: logged.append(found)
+        )
+        for step in range(3):
+            with torch.autocast("cuda", torch.bfloat16):
+                if record:
+                    recorder.record(step=step)
+                loss = model(images.cuda()).square().mean()
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(record=True), trained(record=False))
+    assert len(logged) == 3
+
+
+@on_hardware
+def test_two_seeds_share_one_gpu_through_the_workflow(here, photos):
+    train = {"epochs": 2, "batch_size": 16, "seeds": [0, 1]}
+    run = {"model": TINY, "data": {"images": "photos"}, "train": train, "metrics_device": "cuda"}
+    write_config(here, {"run": run | {"metrics": ["cka", "attention"]}})
+    assert "gpu=1" in snakemake(here, "--resources", "gpu=1")
+    assert set(ls.load("results/run")["cka"]["seed"]) == {0, 1}
+    assert Path("results/report.html").exists()

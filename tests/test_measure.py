@@ -138,7 +138,7 @@ LAYERS = {"block_01": X, "block_02": np.tanh(X / 4) + rng.standard_normal((90, 6
 TOKENS = {name: x.reshape(90, 2, 3) for name, x in LAYERS.items()}
 
 
-def spread(x):
+def deviation(x):
     return x.std()
 
 
@@ -146,7 +146,7 @@ def distance(x, y):
     return abs(x - y).mean()
 
 
-EVERY_KIND = [*OF_ARRAYS, "token_covariance", spread, distance]
+EVERY_KIND = [*OF_ARRAYS, "token_covariance", deviation, distance]
 
 
 def measured(name, change=lambda x: x, rows=slice(None)):
@@ -197,7 +197,7 @@ def test_torch_and_numpy_give_the_same_table(name):
     columns = ["statistic", "value", "low", "high", "chance"]
     # Torch's `std` divides by N - 1 where NumPy's divides by N.
     pd.testing.assert_frame_equal(
-        tensors[columns], measured(name)[columns], rtol=5e-3 if name is spread else 1e-5
+        tensors[columns], measured(name)[columns], rtol=5e-3 if name is deviation else 1e-5
     )
 
 

@@ -149,7 +149,6 @@ def tangent(layer, x):
         lambda layer, x: torch.addmm(x, x, layer.weight),
         lambda layer, x: torch.addmm(layer.bias, x, layer.weight, alpha=2),
         lambda layer, x: torch.vmap(layer)(x.expand(2, -1, -1)),
-        lambda layer, x: torch.compile(layer, fullgraph=True, backend="eager")(x),
         checkpointed_gradient,
         tangent,
         under_autocast,
@@ -162,3 +161,10 @@ def test_any_other_product_is_left_to_pytorch(call, routed):
         found = call(layer, x)
     assert_close(found, call(layer, x))
     assert not routed
+
+
+def test_a_model_can_be_compiled_as_one_graph():
+    layer, x = nn.Linear(WIDTH, WIDTH), torch.randn(200, WIDTH)
+    with products.fast_products(layer):
+        found = torch.compile(layer, fullgraph=True, backend="eager")(x)
+    assert_close(found, layer(x))

@@ -7,6 +7,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from support import (
     LEARNER,
+    ON_CPU,
     TINY,
     draw_all,
     image_folder,
@@ -106,7 +107,8 @@ def test_mnist_is_never_mirrored(here):
 def test_two_processes_match_one(photos):
     still = {"drop_path": 0, "min_crop": 1, "flip": False}
     one, two = (
-        run_stages(training_run(processes=n, **still), f"p{n}", measure=False) for n in (1, 2)
+        run_stages(training_run(processes=n, **still) | ON_CPU, f"p{n}", measure=False)
+        for n in (1, 2)
     )
     first, last, other = (
         load_file(plan.checkpoints(0)[i].path) for plan, i in ((one, 0), (one, -1), (two, -1))

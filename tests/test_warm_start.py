@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import TINY, VIT_TINY, command, snakemake, training_run, wait_for, write_config
+from support import ON_CPU, TINY, VIT_TINY, command, snakemake, training_run, wait_for, write_config
 
 SERVER = "layerscope.pipeline.warm_start"
 AT_EXIT = """
@@ -60,7 +60,7 @@ def test_a_fork_has_its_jobs_threads_and_the_server_ends_with_the_run(here, phot
 
 @pytest.mark.parametrize("victim", ["script", "fork"])
 def test_a_job_ends_whole_whichever_half_is_killed(here, photos, victim):
-    write_config(here, {"vit": training_run(epochs=1000)})
+    write_config(here, {"vit": training_run(epochs=1000) | ON_CPU})
     launcher = subprocess.Popen(command(), stderr=subprocess.PIPE, text=True)
     while "training seed" not in launcher.stderr.readline():
         assert launcher.poll() is None

@@ -18,7 +18,7 @@ _claims: list[BaseFileLock] = []
 
 def claim(wanted: str, count: int = 1) -> list[torch.device]:
     """`count` devices. GPUs are held until the process ends, so that no two jobs share one."""
-    _release()
+    release()
     if wanted == "mps":
         if count > 1 or not torch.backends.mps.is_available():
             raise InputError("`device: mps` needs a Mac with Apple's GPU, and a single process.")
@@ -31,7 +31,7 @@ def claim(wanted: str, count: int = 1) -> list[torch.device]:
     if "SLURM_JOB_ID" in os.environ and visible == count:  # the scheduler gave this job its own
         return [torch.device("cuda", i) for i in range(count)]
     while len(free := _lock(visible, count)) < count:
-        _release()
+        release()
         time.sleep(0.5 + os.getpid() % 10 / 10)
     torch.cuda.set_device(free[0])
     return [torch.device("cuda", i) for i in free]
@@ -53,7 +53,7 @@ def _lock(visible: int, count: int) -> list[int]:
     return free
 
 
-def _release() -> None:
+def release() -> None:
     while _claims:
         _claims.pop().release()
 

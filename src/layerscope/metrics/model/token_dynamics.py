@@ -12,7 +12,8 @@ put.
     trajectory            the first sample's normalised tokens, in one PCA of all layers together
 
 Each value is a mean over samples. Chance levels, where given, are computed by pairing tokens from
-two different samples. The metric follows section 7.2 of TGO-II.
+two different samples. Among equal tokens, such as blank patches, the earlier one counts as the
+nearer. The metric follows section 7.2 of TGO-II.
 """
 
 import math
@@ -153,9 +154,14 @@ def drift(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 def neighbours_and_dimension(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     y = x.double() - x.double().mean(1, keepdim=True)
     distances = torch.cdist(y, y)
-    repeated = (distances <= 1e-6 * distances.amax((1, 2), keepdim=True)).tril(-1).any(2)
+    largest = distances.amax((1, 2), keepdim=True)
+    positions = torch.arange(x.shape[1], device=x.device)
+    first_copy = (distances <= 1e-6 * largest).byte().argmax(2)
+    repeated = first_copy < positions
+    # Of equal tokens the earlier is nearer. Left to rounding, the choice would vary by device.
+    distances = distances.take_along_dim(first_copy[:, None], 2)
     distances.diagonal(dim1=1, dim2=2).fill_(math.inf)
-    near = distances.topk(NEIGHBOURS, largest=False).indices
+    near = (distances + 1e-14 * largest * positions).topk(NEIGHBOURS, largest=False).indices
     radii = (
         distances.masked_fill(repeated[:, None], math.inf).topk(NEIGHBOURS, largest=False).values
     )

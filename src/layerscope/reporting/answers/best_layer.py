@@ -22,8 +22,7 @@ def answers(rows: pd.DataFrame) -> Iterator[Answer]:
     rows, deepest = at_last(rows).dropna(subset="value"), layers_of(rows)[-1]
     if (rows["pooling"] != EACH_TOKEN).any():  # a probe of tokens scores other samples
         rows = rows[rows["pooling"] != EACH_TOKEN]
-    found = Candidates(rows.assign(name=pooled(rows)), sign=1)
-    if not found.names:
+    if rows.empty or not (found := Candidates(rows.assign(name=pooled(rows)), sign=1)).names:
         return
     best, chance = found.seeds[0].iloc[found.best], rows["chance"].mean()
     numbers = found.held_out().clip(0, 1)
