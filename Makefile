@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: run test lint docs bench test-models test-calibration test-conda test-install test-slurm test-kills
@@ -26,7 +26,7 @@ lint: .venv/.dev
 docs: .venv/.dev  ## the pages that are generated from the code
 	$(BIN)/python tests/reference_page.py
 
-bench: .venv/.torchid  ## every section, or those named in ARGS
+bench: .venv/.bench  ## every section, or those named in ARGS
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/pip:
@@ -39,8 +39,3 @@ $(BIN)/pip:
 .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[$*]"
 	touch $@ .venv/.base
-
-# It asks for Python 3.13, and runs on 3.11 too.
-.venv/.torchid: .venv/.bench
-	$(BIN)/pip install --no-deps --ignore-requires-python torchid
-	touch $@
