@@ -53,9 +53,11 @@ def test_functions_take_gpu_tensors():
         ls.svcca,
         lambda a, _: ls.twonn(a),
         lambda a, _: ls.participation_ratio(a),
-        lambda a, _: ls.token_covariance(a.reshape(10, 70, 90)),
     ):
         assert measure(x.cuda(), y.cuda()) == pytest.approx(measure(x, y), rel=1e-6, abs=1e-6)
+    tokens = x.reshape(10, 70, 90)
+    exact = ls.token_covariance(tokens.double())
+    assert ls.token_covariance(tokens.cuda()) == pytest.approx(exact, rel=2e-6, abs=1e-6)
 
 
 def test_autocast_and_tf32_do_not_touch_measurements(request):

@@ -144,13 +144,3 @@ def test_a_large_vocabulary_is_scored_a_few_tokens_at_a_time(monkeypatch):
     model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(logits.numel()))
     pd.testing.assert_frame_equal(ls.measure(model, "redundancy", batches=ids), expected, atol=1e-5)
     assert 0 < max(sizes) <= 50 * 60
-
-
-def test_a_model_too_large_for_the_hessians_solver_is_refused_at_once():
-    model = tiny_vit()
-    model.unused = torch.nn.Parameter(torch.zeros(1).expand(200_000_000))
-    model.register_forward_pre_hook(lambda *_: pytest.fail("the model was run"))
-    with pytest.raises(ValueError, match=r"200 million parameters, .* at most 179 million"):
-        ls.measure(
-            model, "optimization", batches=[(torch.randn(8, 3, 16, 16), torch.arange(8) % 3)]
-        )

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any
 
 from layerscope.errors import unknown
 
-T = TypeVar("T")
 OUTSIDE_BLOCKS = {"embed": -1, "patch_embed": -1, "pos_embed": -1, "final_norm": 1}
 EACH_TOKEN = "none"
 """The pooling under which each token is a sample."""
@@ -49,7 +48,7 @@ def follows(later: str, earlier: str) -> bool:
     return not (first and second) or int(second[1]) == int(first[1]) + 1
 
 
-def evenly(items: Sequence[T], count: int) -> list[T]:
+def evenly[T](items: Sequence[T], count: int) -> list[T]:
     """Up to `count` items, evenly spaced from the first to the last."""
     picks = {i * (len(items) - 1) // max(count - 1, 1) for i in range(count)}
     return [items[i] for i in sorted(picks)] if items else []

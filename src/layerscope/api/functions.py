@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Layers = Mapping[str, Any]
-Measure = Callable[[View], PairTable]
+type Measure = Callable[[View], PairTable]
 
 
 def cka(x: Any, y: Any, debiased: bool = False, match: Match = "identity") -> float:

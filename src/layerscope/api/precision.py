@@ -3,13 +3,9 @@
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
-def at_full_precision(function: Callable[P, R]) -> Callable[P, R]:
+def at_full_precision[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     @wraps(function)
     def guarded(*args: P.args, **named: P.kwargs) -> R:
         torch = sys.modules.get("torch")

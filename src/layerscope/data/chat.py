@@ -1,11 +1,11 @@
 """A language model's input: a text, or a conversation for the model's chat template."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 from layerscope.errors import InputError
 
-Messages: TypeAlias = list[dict[str, Any]]
-Input: TypeAlias = str | Messages
+type Messages = list[dict[str, Any]]
+type Input = str | Messages
 
 
 def as_input(value: Any, where: str) -> Input:

@@ -11,7 +11,7 @@ import numpy as np
 from layerscope.identity import Identity
 
 PER_SAMPLE = "ids", "labels", "tokens", "decoder_tokens", "inputs", "hashes", "source_rows"
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)

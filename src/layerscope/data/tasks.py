@@ -11,9 +11,9 @@ from layerscope.data.text_files import require_table
 from layerscope.errors import InputError
 from layerscope.settings.sections import Data
 
-Example = tuple[str, str]
+type Example = tuple[str, str]
 """An input and its label."""
-Span = tuple[int, int]
+type Span = tuple[int, int]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 from layerscope.errors import InputError, unknown
 from layerscope.storage.files import read_text
 
-Record = tuple[int, dict[str, Any]]
+type Record = tuple[int, dict[str, Any]]
 """A line number, and the cells there by their column's lower-case name."""
 DELIMITERS = {".csv": ",\t;|", ".tsv": "\t,;"}
 JSON_LINES = (".jsonl", ".ndjson", ".json")

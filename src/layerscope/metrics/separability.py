@@ -60,8 +60,8 @@ MOST_LABELS = 10
 MOST_PER_LABEL = 50
 """With an intercept, whose search takes N^2 log N."""
 STATISTICS = [name + suffix for suffix in SUFFIXES for name in ("separability", "pairwise")]
-Search = Callable[[np.ndarray, np.ndarray], np.ndarray]
-Problem = tuple[np.ndarray, np.ndarray]
+type Search = Callable[[np.ndarray, np.ndarray], np.ndarray]
+type Problem = tuple[np.ndarray, np.ndarray]
 """Rows, and which of them are members."""
 
 

@@ -24,7 +24,7 @@ from layerscope.numerics.intervals import jackknife_margin
 MAX_POSITIONS = 1400
 GROUPS = 8
 KEPT_IMAGES = 16
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 
 class Covariances:

@@ -85,7 +85,7 @@ class Layer:
         return F.pad(real, (0, positions - real.shape[1]), value=appended and not self.aligned)
 
 
-Visit = Callable[[Layer, torch.Tensor], None]
+type Visit = Callable[[Layer, torch.Tensor], None]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ MOST_LOGITS = 2**28
 SPARE_SAMPLES = 1000
 """The most samples that a new head is fitted on."""
 VERIFYING_SAMPLES = 128
-Scores = tuple[torch.Tensor, torch.Tensor]
+type Scores = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)

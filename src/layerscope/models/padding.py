@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-Inputs = dict[str, torch.Tensor]
+type Inputs = dict[str, torch.Tensor]
 """A model's arguments by name. A tensor that came without a name is under the empty one."""
 ENCODER, DECODER = "encoder", "decoder"
 """The halves. All inputs of a model that has only one count as the encoder's."""

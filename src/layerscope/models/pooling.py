@@ -12,7 +12,7 @@ from layerscope.layers import EACH_TOKEN, POSITION
 from layerscope.models.batches import Batch
 from layerscope.models.network import Layer, Network
 
-Pooling = str | Callable[..., Any]
+type Pooling = str | Callable[..., Any]
 """A name such as `mean` or `position_3`, or the user's function."""
 LACKS = {
     "cls": "this model has no class token",

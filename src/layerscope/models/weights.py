@@ -17,7 +17,7 @@ from layerscope.layers import LazyLayers
 from layerscope.settings.sections import Model
 from layerscope.storage.checkpoints import damaged
 
-State = dict[str, torch.Tensor]
+type State = dict[str, torch.Tensor]
 RAW = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
 EMA = ("state_dict_ema", "model_ema", "ema", "ema_state_dict", "ema_model", "model_ema_state_dict")
 NOT_A_MODEL = "optim|sched|scaler|rng|loss|callbacks|loops"

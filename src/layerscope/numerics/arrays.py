@@ -1,14 +1,14 @@
 """Checking, centring and moving arrays."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace, is_numpy_array, is_torch_array, to_device
 
 from layerscope.errors import CONSTANT, InputError, Undefined
 
-Array: TypeAlias = Any  # a NumPy array, or a torch tensor on a GPU
+type Array = Any  # a NumPy array, or a torch tensor on a GPU
 OUTLIER_LENGTH = 10.0
 """A vector is an outlier if it is this many times as long as the median one."""
 

@@ -1,52 +1,123 @@
-"""The spectrum of a symmetric matrix that is known only by its products with vectors."""
+"""The spectrum of a symmetric matrix that is known only by its products with vectors.
 
-from collections.abc import Callable
+A vector is as large as a model, so the work is done in place, on two of them.
+"""
+
+from collections.abc import Callable, Iterator
+from tempfile import SpooledTemporaryFile
+from typing import Any
 
 import numpy as np
+import torch
 from scipy.linalg import eigh_tridiagonal
-from scipy.sparse.linalg import LinearOperator, eigsh
+from torch import Tensor
 
-Product = Callable[[np.ndarray], np.ndarray]
+type AddProduct = Callable[[Tensor, Tensor], Any]
+"""Adds the matrix times its first argument to its second."""
+
 TOLERANCE = 1e-2
+"""An eigenvalue has converged when its residual is this share of it."""
+ROUNDING = 1e-6
+"""What is smaller than this share of the matrix's norm counts as zero."""
+MOST_BYTES_IN_MEMORY = 2**28
+PIECE = 2**20
 
 
-def _basis_size(count: int) -> int:
-    return 2 * count + 6
+def dot(a: Tensor, b: Tensor) -> float:
+    """Summed in a cascade: BLAS loses several digits over a hundred million terms."""
+    pieces = zip(a.split(PIECE), b.split(PIECE), strict=True)
+    return float(torch.stack([(x * y).sum() for x, y in pieces]).sum())
 
 
-def largest_size(count: int) -> int:
-    """The largest matrix that `largest` takes: ARPACK indexes its basis with 32-bit integers."""
-    return 2**31 // _basis_size(count)
+def basis_file() -> SpooledTemporaryFile[bytes]:
+    return SpooledTemporaryFile(MOST_BYTES_IN_MEMORY)
 
 
-def largest(product: Product, size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The largest eigenvalues, in falling order, and their vectors as columns."""
-    start = np.random.default_rng(0).standard_normal(size, dtype=np.float32)
-    operator = LinearOperator((size, size), matvec=product, dtype=np.float32)
-    values, vectors = eigsh(
-        operator, count, which="LA", v0=start, ncv=min(_basis_size(count), size), tol=TOLERANCE
-    )
-    return values[::-1], vectors[:, ::-1]
+class Lanczos:
+    """The Lanczos process, from a random vector of signs.
 
-
-def quadrature(
-    product: Product, size: int, steps: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Nodes and weights of the spectral density, by Lanczos from one random vector of signs.
-
-    Their weighted mean, times `size`, is Hutchinson's estimate of the trace.
+    With a `basis` file, it keeps its vectors there and holds them orthogonal. Without that, an
+    eigenvalue that has converged appears again, which does no harm to the quadrature.
     """
-    vector = (2 * rng.integers(2, size=size, dtype=np.int8) - 1).astype(np.float32) / np.float32(
-        size**0.5
-    )
-    before, diagonal, beside = np.zeros_like(vector), [], [0.0]
-    for _ in range(min(steps, size)):
-        image = product(vector) - np.float32(beside[-1]) * before
-        diagonal.append(float(np.sum(image * vector, dtype=np.float64)))
-        image -= np.float32(diagonal[-1]) * vector
-        beside.append(float(np.sum(image * image, dtype=np.float64) ** 0.5))
-        if beside[-1] <= 1e-6 * max(map(abs, diagonal)):
-            break
-        before, vector = vector, image / np.float32(beside[-1])
-    nodes, vectors = eigh_tridiagonal(diagonal, beside[1:-1])
-    return nodes, vectors[0] ** 2
+
+    def __init__(
+        self,
+        add_product: AddProduct,
+        zeros: Callable[[], Tensor],
+        seed: int,
+        basis: SpooledTemporaryFile[bytes] | None = None,
+    ) -> None:
+        self.add_product, self.basis, self.before = add_product, basis, zeros()
+        self.size, self.generator = len(self.before), torch.Generator().manual_seed(seed)
+        self.vector = self._signs().to(self.before.device)
+        self.diagonal: list[float] = []
+        self.beside = [0.0]
+
+    def quadrature(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """The nodes and weights of the spectral density.
+
+        Their weighted mean, times the matrix's size, is Hutchinson's estimate of the trace.
+        """
+        self._step()
+        while len(self.diagonal) < min(steps, self.size) and self.beside[-1]:
+            self._step()
+        nodes, vectors = self._ritz_pairs()
+        return nodes, vectors[0] ** 2
+
+    def largest(self, count: int) -> Iterator[Tensor]:
+        """The eigenvectors of the largest eigenvalues, in falling order. This ends the process.
+
+        Each is overwritten by the next.
+        """
+        while len(self.diagonal) < self.size and not self._has_converged(count):
+            self._step()
+        for weights in self._ritz_pairs()[1].T[:count]:
+            self.vector.zero_()
+            for weight, stored in zip(weights, self._stored(), strict=True):
+                self.vector.add_(stored, alpha=weight)
+            yield self.vector
+
+    def _step(self) -> None:
+        if self.basis:
+            self.basis.write(self.vector.cpu().numpy().data)
+        image = self.before.mul_(-self.beside[-1])
+        self.add_product(self.vector, image)
+        self.diagonal.append(dot(image, self.vector))
+        length = self._orthonormalise(image.sub_(self.vector, alpha=self.diagonal[-1]))
+        if length <= ROUNDING * max(map(abs, self.diagonal + self.beside)):
+            # The vectors so far span an invariant subspace, so the process starts afresh.
+            length = 0.0
+            self._orthonormalise(image.copy_(self._signs()))
+        self.beside.append(length)
+        self.before, self.vector = self.vector, image
+
+    def _orthonormalise(self, vector: Tensor) -> float:
+        for stored in self._stored():
+            vector.sub_(stored, alpha=dot(vector, stored))
+        length = dot(vector, vector) ** 0.5
+        vector /= length or 1.0
+        return length
+
+    def _stored(self) -> Iterator[Tensor]:
+        """Each vector of the basis, overwritten by the next."""
+        if self.basis:
+            buffer = torch.empty(self.size)
+            self.basis.seek(0)
+            while self.basis.readinto(buffer.numpy()):
+                yield buffer.to(self.vector.device)
+
+    def _signs(self) -> Tensor:
+        ones = torch.randint(2, (self.size,), generator=self.generator, dtype=torch.int8)
+        return ones.float().mul_(2).sub_(1).div_(self.size**0.5)
+
+    def _ritz_pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        values, vectors = eigh_tridiagonal(self.diagonal, self.beside[1:-1])
+        return values[::-1], vectors[:, ::-1]
+
+    def _has_converged(self, count: int) -> bool:
+        if len(self.diagonal) < count:
+            return False
+        values, vectors = self._ritz_pairs()
+        residuals = self.beside[-1] * abs(vectors[-1])
+        allowed = TOLERANCE * abs(values) + ROUNDING * abs(values).max()
+        return bool((residuals <= allowed)[:count].all())

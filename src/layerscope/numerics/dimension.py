@@ -11,9 +11,9 @@ from layerscope.numerics.intervals import Estimate, from_influence, from_quarter
 from layerscope.numerics.neighbours import among, first_equal, nearest, with_spares
 
 NOISE = 1e-3
-Fit = Callable[[np.ndarray], float]
+type Fit = Callable[[np.ndarray], float]
 """From neighbour distances (N x k) to a dimension."""
-Influence = Callable[[np.ndarray], np.ndarray]
+type Influence = Callable[[np.ndarray], np.ndarray]
 """From the same to how far each sample raises the dimension's logarithm."""
 REPEATS = 6
 """A fit is cheap once the neighbours are known, so the jackknife takes more partitions."""

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-T = TypeVar("T")
-R = TypeVar("R")
 LARGEST = 2**24
 """Bytes. A larger array keeps BLAS's own threads busy, and several at once would cost memory."""
 
@@ -19,7 +17,7 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-def side_by_side(function: Callable[[T], R], items: Iterable[T], like: Any) -> list[R]:
+def side_by_side[T, R](function: Callable[[T], R], items: Iterable[T], like: Any) -> list[R]:
     """`map`, with BLAS's threads each taking an item, if items are as small as the array `like`.
 
     Small decompositions and NumPy's own loops gain little from threads inside one call.

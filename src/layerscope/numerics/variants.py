@@ -1,7 +1,7 @@
 """The three variants of a layer on which participation ratio and separability are computed."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from layerscope.numerics.arrays import (
     uncentred,
 )
 
-T = TypeVar("T")
 SUFFIXES = ("", "_trimmed", "_raw")
 DOUBTFUL = "no interval: several samples lie at the limit for outliers"
 
@@ -34,7 +33,7 @@ def has_doubtful_outliers(x: Array) -> bool:
     return bool(np.count_nonzero(np.abs(lengths - limit) < limit / 5) > 1)
 
 
-def in_variants(x: Array, compute: Callable[[Variant], T]) -> dict[str, T]:
+def in_variants[T](x: Array, compute: Callable[[Variant], T]) -> dict[str, T]:
     """Centred without outliers (the default), uncentred without them, and uncentred with them."""
     kept, whole = np.flatnonzero(~is_outlier(x)), np.arange(len(x))
     note = f"{len(x) - len(kept)} outlier(s) left out" if len(kept) < len(x) else ""

@@ -1,7 +1,7 @@
 """The base of every config section, and the limits that they share."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
@@ -21,9 +21,6 @@ MAX_SIDE = 2048
 MAX_TOKENS = 131_072
 TOKEN_SAMPLES = 10_000
 """How many tokens are drawn by default, if each is a sample."""
-
-T = TypeVar("T")
-S = TypeVar("S", bound=BaseModel)
 
 
 def _listed(value: Any) -> Any:
@@ -66,7 +63,7 @@ def plain(value: Any) -> Any:
 
 
 # `pooling: cls` means `pooling: [cls]`.
-Several = Annotated[
+type Several[T] = Annotated[
     list[T], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_distinct)
 ]
 FUNCTION = r"\w+(?:\.\w+)*:(\w+)"
@@ -111,7 +108,7 @@ def known_keys(section: type[BaseModel], given: Any) -> Any:
     return given
 
 
-def checked(section: type[S], given: Any, where: str = "config") -> S:
+def checked[S: BaseModel](section: type[S], given: Any, where: str = "config") -> S:
     """The section, or one error that has a line for each mistake."""
     try:
         return section.model_validate(given)

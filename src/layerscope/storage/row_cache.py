@@ -7,7 +7,7 @@ from typing import Any
 from layerscope.storage.files import read_json, write_json
 from layerscope.storage.receipts import is_current, write_receipt
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 
 class RowCache:

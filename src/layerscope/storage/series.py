@@ -7,18 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeVar
 
 from layerscope.errors import InputError
 
-T = TypeVar("T")
 UNITS = {
     "step": r"(?:(?<![a-z])(?:steps?|iter(?:ation)?|it)[-_= ]?|checkpoint-(?!\d+\.))(\d+)",
     "epoch": r"(?<![a-z])(?:epochs?|ep)[-_= ]?(\d+)",
 }
 WHOLE_NUMBER = r"([a-z]*)(?<!\d)(?<!\d\.)(\d+)(?!\d|\.\d)"
 """With the word that it ends. The parts of a decimal, such as a loss, are not whole numbers."""
-Numbering = tuple[dict[str, int], str | None]
+type Numbering = tuple[dict[str, int], str | None]
 """The number of each name that has one, and their unit."""
 
 
@@ -138,7 +136,7 @@ def _agreed(numberings: list[Numbering], names: list[str]) -> Numbering:
     )
 
 
-def common_start(sequences: Sequence[Sequence[T]]) -> Sequence[T]:
+def common_start[T](sequences: Sequence[Sequence[T]]) -> Sequence[T]:
     same = [len(set(column)) == 1 for column in zip(*sequences, strict=False)]
     return sequences[0][: [*same, False].index(False)]
 

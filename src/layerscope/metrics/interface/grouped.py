@@ -14,7 +14,7 @@ import numpy as np
 from layerscope.metrics.interface.view import Row, View
 from layerscope.numerics.intervals import FEWEST, Estimate, Margin, from_quarters
 
-Source = View | Mapping[Any, View]
+type Source = View | Mapping[Any, View]
 
 
 def by_groups(
@@ -45,7 +45,7 @@ def by_groups(
     if groups.max() + 1 < FEWEST:
         margins = Margin(note=f"an interval needs the tokens of at least {FEWEST} samples")
     elif uncertain and first.intervals:
-        margins = from_quarters(of_groups, groups.max() + 1)
+        margins = from_quarters(of_groups, int(groups.max()) + 1)
     for place, row in enumerate(uncertain.values()):
         limits = within.get(row["statistic"], (-math.inf, math.inf))
         found = Estimate.around(row["value"], margins.at(place), row["chance"], row["note"], limits)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from layerscope.layers import LazyLayers
 from layerscope.metrics.interface.view import Row, View, each_layer, row
 from layerscope.numerics.arrays import Array
 from layerscope.numerics.intervals import Estimate, Pairs
-
-T = TypeVar("T")
 
 
 class PairTable:
@@ -61,7 +58,7 @@ class PairTable:
         return self.between(every, every)
 
 
-def per_pair(
+def per_pair[T](
     view: View,
     statistics: Sequence[str],
     prepare: Callable[[Array], T],

@@ -15,7 +15,7 @@ from layerscope.models.objective import objective
 from layerscope.models.pooling import pool
 from layerscope.models.skipping import can_skip, recording, skipping
 
-Run = tuple[Layer, ...]
+type Run = tuple[Layer, ...]
 """Consecutive blocks. The empty run stands for the whole model."""
 
 

@@ -21,7 +21,7 @@ from layerscope.numerics.arrays import host, require_samples, shuffled_features
 from layerscope.numerics.intervals import NONE_ON_PARTS, Estimate, Margin, from_quarters
 
 SHUFFLES = 4
-Function = Callable[..., Any]
+type Function = Callable[..., Any]
 
 
 def kind_of(function: Function, name: str, settings: dict[str, Any]) -> tuple[Kind, bool]:

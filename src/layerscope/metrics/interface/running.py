@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 LONGEST_SERIES = 128
 """A metric of the whole series is quadratic in its length, so a longer one is thinned evenly."""
-Keys = dict[str, Any]
+type Keys = dict[str, Any]
 """The `seed`, `checkpoint` and `unit` of a table's rows."""
 
 

@@ -10,7 +10,7 @@ import torch
 from layerscope.metrics.interface.view import Row, row
 from layerscope.numerics.intervals import Estimate, mean_of_samples
 
-Key = tuple[str, str, tuple[tuple[str, int], ...]]
+type Key = tuple[str, str, tuple[tuple[str, int], ...]]
 
 
 class SampleMeans:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from layerscope.numerics.arrays import Array, beside
 from layerscope.numerics.intervals import Estimate
 from layerscope.numerics.parallel import side_by_side
 
-Row: TypeAlias = dict[str, Any]
-T = TypeVar("T")
+type Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ def attempt(compute: Callable[..., Estimate], *args: Any) -> Estimate:
         return Estimate(math.nan, note=str(reason))
 
 
-def per_layer(
+def per_layer[T](
     layers: Mapping[str, T], statistics: Sequence[str], compute: Callable[[T], Iterable[Row]]
 ) -> Iterator[Row]:
     """The rows of each layer. If they are undefined, `statistics` stand empty with the reason."""
@@ -96,7 +95,9 @@ def per_layer(
         yield from ({"layer": name, **each} for each in rows)
 
 
-def each_layer(layers: Mapping[str, Any], compute: Callable[[Any], T]) -> dict[str, T | Undefined]:
+def each_layer[T](
+    layers: Mapping[str, Any], compute: Callable[[Any], T]
+) -> dict[str, T | Undefined]:
     """What `compute` gives for each layer, or why it gives nothing."""
 
     def attempted(name: str) -> T | Undefined:

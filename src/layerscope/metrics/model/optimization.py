@@ -12,20 +12,23 @@ help.
     slice_loss          on a plane of two random, filter-normalised directions (Li et al., 2018)
 
 The model is in evaluation mode. Only the eigenvalues and the trace have intervals. Each checkpoint
-takes about a hundred Hessian-vector products. The metric follows section 7.4 of TGO-II.
+takes about forty Hessian-vector products. The metric follows section 7.4 of TGO-II.
 
-The eigenvalue solver uses 32-bit indices, so a model with more than `2^31 / (2 eigenvalues + 6)`
-parameters is refused. By default that is 179 million.
+The eigenvalues come from the first probe's Lanczos process, which goes on until they converge. It
+keeps a copy of the parameters for each step in the temporary folder (`TMPDIR`): about 10 GB for
+GPT-2. An eigenvalue that is exactly repeated may be listed once.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from pydantic import Field
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
@@ -35,7 +38,7 @@ from layerscope.metrics.interface.declaration import AtLastCheckpoint, Figure, M
 from layerscope.metrics.interface.view import Row, row
 from layerscope.models.measured_model import LONGEST_TEXT, MeasuredModel
 from layerscope.models.objective import objective
-from layerscope.numerics import curvature
+from layerscope.numerics.curvature import Lanczos, basis_file, dot
 from layerscope.numerics.intervals import Estimate, mean_of
 
 
@@ -109,28 +112,32 @@ class Surface:
         pieces = zip(vector.split(self.sizes), self.parameters, strict=True)
         return [piece.view_as(parameter).to(parameter.dtype) for piece, parameter in pieces]
 
-    def _summed(
-        self, samples: Samples, derive: Callable[[torch.Tensor], Sequence[torch.Tensor]]
-    ) -> torch.Tensor:
-        """In place: on a large model, copies of the parameters cost more than the products."""
-        total = torch.zeros(sum(self.sizes), device=self.measured.device)
-        for loss in self._losses(samples):
-            for piece, derivative in zip(total.split(self.sizes), derive(loss), strict=True):
-                piece += derivative.reshape(-1)
-        return total
+    def _add(self, derivatives: Sequence[torch.Tensor], total: torch.Tensor) -> None:
+        for piece, derivative in zip(total.split(self.sizes), derivatives, strict=True):
+            piece.view_as(derivative).add_(derivative)
+
+    def zeros(self) -> torch.Tensor:
+        return torch.zeros(sum(self.sizes), device=self.measured.device)
 
     def gradient(self, part: Samples) -> torch.Tensor:
-        return self._summed(part, self._derivatives)
+        total = self.zeros()
+        for loss in self._losses(part):
+            self._add(self._derivatives(loss), total)
+        return total
 
-    def hessian_times(self, vector: np.ndarray, part: Samples | None = None) -> np.ndarray:
-        direction = self._pieces(torch.as_tensor(vector.ravel(), device=self.measured.device))
-
-        def twice(loss: torch.Tensor) -> Sequence[torch.Tensor]:
-            gradient = self._derivatives(loss, create_graph=True)
-            return self._derivatives(gradient, grad_outputs=direction)
-
+    def add_hessian_times(
+        self, vector: torch.Tensor, total: torch.Tensor, part: Samples | None = None
+    ) -> None:
+        direction = self._pieces(vector)
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
-            return self._summed(part or self.whole, twice).cpu().numpy()
+            for loss in self._losses(part or self.whole):
+                # Only the gradient's graph is needed, so its values are let go.
+                edges = list(map(get_gradient_edge, self._derivatives(loss, create_graph=True)))
+                self._add(self._derivatives(edges, grad_outputs=direction), total)
+
+    def curvature_along(self, vector: torch.Tensor, part: Samples) -> float:
+        self.add_hessian_times(vector, image := self.zeros(), part)
+        return dot(vector, image)
 
     @torch.no_grad()
     def loss_at(self, point: torch.Tensor) -> float:
@@ -157,12 +164,6 @@ def measure(
     steps: int,
     grid: int,
 ) -> Iterator[Row]:
-    size = sum(parameter.numel() for parameter in measured.loaded.module.parameters())
-    if size > (most := curvature.largest_size(eigenvalues)):
-        raise InputError(
-            f"optimization: the model has {size / 1e6:,.0f} million parameters, and the solver "
-            f"that finds {eigenvalues} eigenvalue(s) takes at most {most / 1e6:,.0f} million."
-        )
     if any(weight.device != measured.device for weight in measured.loaded.module.parameters()):
         raise InputError("optimization: the whole model must be on one device, with no offloading.")
     surface = Surface(measured, samples, batches)
@@ -176,18 +177,15 @@ def measure(
 
 def gradients(surface: Surface) -> Iterator[Row]:
     count, size = len(surface.parts), len(surface.parts[0])
-    total = directions = torch.zeros(sum(surface.sizes), device=surface.measured.device)
-    small = 0.0
+    total, directions, small = surface.zeros(), surface.zeros(), 0.0
     for part in surface.parts:
         gradient = surface.gradient(part)
-        square = float(gradient.square().sum())
-        total = total + gradient / count
-        directions = directions + gradient / square**0.5
-        small = small + square / count
-    squares = {
-        id(p): float(g.square().sum())
-        for p, g in zip(surface.parameters, total.split(surface.sizes), strict=True)
-    }
+        square = dot(gradient, gradient)
+        total.add_(gradient, alpha=1 / count)
+        directions += gradient.div_(square**0.5)
+        small += square / count
+    pieces = zip(surface.parameters, total.split(surface.sizes), strict=True)
+    squares = {id(parameter): dot(piece, piece) for parameter, piece in pieces}
     for block in surface.measured.blocks:
         yield row(
             "gradient_norm",
@@ -198,7 +196,7 @@ def gradients(surface: Surface) -> Iterator[Row]:
     yield row("gradient_norm", large**0.5)
     yield row(
         "gradient_alignment",
-        Estimate((float(directions.square().sum()) - count) / (count * (count - 1)), chance=0.0),
+        Estimate((dot(directions, directions) - count) / (count * (count - 1)), chance=0.0),
     )
     signal = (count * large - small) / (count - 1)
     noise = (small - large) * size * count / (count - 1)
@@ -211,15 +209,15 @@ def gradients(surface: Surface) -> Iterator[Row]:
 
 
 def hessian(surface: Surface, eigenvalues: int, probes: int, steps: int) -> Iterator[Row]:
-    size, rng = sum(surface.sizes), np.random.default_rng(0)
-    _, vectors = curvature.largest(surface.hessian_times, size, eigenvalues)
-    for rank, vector in enumerate(np.ascontiguousarray(vectors.T), 1):
-        along = [
-            np.sum(vector * surface.hessian_times(vector, part), dtype=np.float64)
-            for part in surface.parts
-        ]
-        yield row("hessian_eigenvalue", mean_of(np.array(along)), rank=rank)
-    rules = [curvature.quadrature(surface.hessian_times, size, steps, rng) for _ in range(probes)]
+    size, start = sum(surface.sizes), partial(Lanczos, surface.add_hessian_times, surface.zeros)
+    with basis_file() as basis:
+        first = start(0, basis)
+        rules = [first.quadrature(steps)]
+        for rank, vector in enumerate(first.largest(eigenvalues), 1):
+            along = [surface.curvature_along(vector, part) for part in surface.parts]
+            yield row("hessian_eigenvalue", mean_of(np.array(along)), rank=rank)
+    del first, vector
+    rules += [start(seed).quadrature(steps) for seed in range(1, probes)]
     yield row(
         "hessian_trace", mean_of(np.array([size * nodes @ weights for nodes, weights in rules]))
     )
@@ -235,7 +233,7 @@ def landscape(surface: Surface, grid: int) -> Iterator[Row]:
     here, previous = flat(parameters), surface.measured.previous
     there = flat(p.detach() for p in previous.loaded.module.parameters()) if previous else here[:0]
     if previous and len(there) == len(here):
-        for x in np.linspace(0, 1, grid):
+        for x in np.linspace(0, 1, grid).tolist():
             yield row(
                 "path_loss",
                 surface.loss_at(there.lerp(here, x)),

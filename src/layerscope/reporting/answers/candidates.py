@@ -9,7 +9,7 @@ from layerscope.numerics.intervals import t95
 from layerscope.reporting.paired import Perturbation, across_seeds, bounds, independent_seeds
 from layerscope.wording import listed
 
-Answer = dict[str, Any]
+type Answer = dict[str, Any]
 NONE, ALL_TIED = "none", "all tied"
 ROUNDING = 1e-6
 

@@ -37,7 +37,7 @@ from layerscope.reporting.summaries import (
     why_undefined,
 )
 
-Panels = list[tuple[str, str]]
+type Panels = list[tuple[str, str]]
 """Statistics and their axis labels."""
 
 

@@ -25,7 +25,7 @@ QUESTIONS = {
 }
 OVERVIEWS = "cka_same_layer", "movement", "cka_heatmap", "separability_pairwise", "concept_map"
 """The first of these that a run has opens its section."""
-Rows = list[dict[str, Any]]
+type Rows = list[dict[str, Any]]
 
 
 @dataclass
