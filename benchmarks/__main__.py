@@ -22,6 +22,7 @@ SECTIONS = {
     "shortlist": "answers.shortlist",
     "training": "workflow.training",
     "start-up": "workflow.start_up",
+    "optimization": "workflow.optimization",
     "interfaces": "workflow.interfaces",
     "long-study": "workflow.long_study",
     "routes": "workflow.routes",

@@ -1,5 +1,7 @@
 """What each answer costs, and how well the shortlist of `pruning` does."""
 
+from itertools import product
+
 import numpy as np
 import torch
 from support import SMOLLM
@@ -10,7 +12,6 @@ from benchmarks.populations import fortunes
 from benchmarks.timing import cost, header, line, ratio
 
 TOKENS = 24
-TOPICS = ["science", "computers", "literature"]
 
 
 def answers():
@@ -41,31 +42,47 @@ def language_model(name, topic, count):
 
 
 def pruning():
-    header("Model", "Runs", "`pruning` and its answers", "A plain pass for each run", "Ratio")
-    for name in ("distilbert/distilgpt2", SMOLLM):
-        model, ids = language_model(name, TOPICS[0], 16)
+    header("Model", "Texts", "Runs", "`pruning` and its answers", "A plain pass for each", "Ratio")
+    for name, count in product(("distilbert/distilgpt2", SMOLLM), (16, 128)):
+        model, ids = language_model(name, "science", count)
         depth = model.config.num_hidden_layers
         runs = sum(depth - n + 1 for n in range(1, depth // 2 + 1))
         ours = cost(lambda: ls.answer(ls.measure(model, "pruning", batches={"input_ids": ids})), 0)
         with torch.no_grad():
-            plain = cost(lambda: model(ids, labels=ids, use_cache=False))
+            plain = min(
+                (
+                    cost(
+                        lambda: [model(x, labels=x, use_cache=False).loss for x in ids.split(size)]
+                    )
+                    for size in (16, 64)
+                ),
+                key=lambda each: each.seconds,
+            )
         plain.seconds *= runs
-        line(name, runs, ours, f"{plain.seconds:.3g} s", ratio(plain, ours))
+        line(name, count, runs, ours, f"{plain.seconds:,.1f} s", ratio(plain, ours))
 
 
 def shortlist():
-    header("Texts", "Best run", "Ties with it", "Neither", "Largest excess loss")
-    for topic in TOPICS[:1]:
-        model, ids = language_model(SMOLLM, topic, 16)
-        every = ls.measure(model, "pruning", batches={"input_ids": ids}, shortlist=None)
-        costs = every[every["statistic"] == "loss_change"].set_index(["blocks", "layer_a"])
-        distances = every[every["statistic"] == "angular_distance"].sort_values("value")
-        listed = distances.groupby("blocks").head(4).set_index(["blocks", "layer_a"]).index
+    """The shortlist was designed on the topic `science`, so it is judged on another."""
+    header("Runs that are measured", "Best run", "Ties with it", "Neither", "Largest excess loss")
+    model, ids = language_model(SMOLLM, "computers", 128)
+    every, short = (
+        ls.measure(model, "pruning", batches={"input_ids": ids}, **settings)
+        .set_index(["statistic", "blocks", "layer_a"])
+        .sort_values("value")
+        for settings in ({"shortlist": None}, {})
+    )
+    costs = every.loc["loss_change"]
+    best = costs["value"].groupby("blocks").idxmin()
+    for name, listed in (
+        ("The shortlist", short.loc["loss_change"]),
+        ("The three of least angular distance", every.loc["angular_distance"]),
+    ):
+        listed = listed.groupby("blocks").head(3).index
         chosen = costs.loc[listed, "value"].groupby("blocks").idxmin()
-        best = costs["value"].groupby("blocks").idxmin()
         gaps = [
             ls.difference(costs.loc[a], costs.loc[b]).iloc[0]
             for a, b in zip(chosen, best, strict=True)
         ]
         same, clear = int((chosen == best).sum()), sum(gap["low"] > 0 for gap in gaps)
-        line(topic, same, len(gaps) - same - clear, clear, f"{max(g['value'] for g in gaps):.2f}")
+        line(name, same, len(gaps) - same - clear, clear, f"{max(g['value'] for g in gaps):.2f}")

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import timm
 import torch
 import yaml
@@ -21,6 +22,7 @@ from support import (
     snakemake,
     text_table,
     tiny_vit,
+    values,
     write_config,
 )
 
@@ -29,6 +31,7 @@ from benchmarks.layers import LARGE, LONG, PAPER, SMALL, named, synthetic, ten_c
 from benchmarks.metrics import STORED, table_of
 from benchmarks.timing import ROOT, cost, header, line, ratio, scratch
 
+FIRST_RELEASE = "e3f835d"
 FIVE = ["cka", "svcca", "twonn", "token_covariance", "spectrum"]
 
 
@@ -123,6 +126,27 @@ def start_up():
         command = [sys.executable, "-c", BARE_SCRIPT, VIT_TINY]
         bare, ours = cost(lambda: subprocess.run(command, check=True), 12), cost(afresh, 25)
     line(ours, bare, ratio(ours, bare))
+
+
+def optimization():
+    """GPT-2 on 40 short texts, beside release 0.1.0, which is taken from the git history."""
+    header("Layerscope", "Release 0.1.0", "Ratio", "Largest eigenvalues", "In release 0.1.0")
+    table, costs, eigenvalues = "results/run/metrics/optimization.csv", [], []
+    with scratch() as release:
+        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
+        subprocess.run(["tar", "x"], input=archive, check=True)
+        for source in (ROOT, release):
+            with scratch() as folder:
+                run = {"model": {"hf": GPT2}, "data": {"texts": text_table("texts.csv")}}
+                write_config(folder, {"run": run | {"metrics": ["optimization"]}})
+                command = [sys.executable, "-m", "snakemake", "--configfile", "study.yaml", "-c"]
+                command += ["all", "-s", source / "Snakefile", table]
+                costs.append(
+                    cost(lambda: subprocess.run(command, check=True, capture_output=True), 0)
+                )
+                found = values(pd.read_csv(table), "hessian_eigenvalue")
+                eigenvalues.append(", ".join(f"{x:.4g}" for x in found))
+    line(*costs, ratio(*costs[::-1]), *eigenvalues)
 
 
 def routes():

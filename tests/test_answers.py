@@ -100,11 +100,30 @@ def test_idle_blocks_are_pruned_first_and_tie(depth):
     assert list(found.loc["prune_1", ["answer", "ties", "value"]]) == ["block_03", "block_04", 0]
     assert list(found.loc["prune_2", ["answer", "ties"]]) == ["block_03 to block_04", ""]
     assert "(model.layers.2, model.layers.3)" in found.loc["prune_2", "detail"]
-    assert len(values(table, "loss_change", blocks=1)) == (6 if depth == 6 else 4)
+    assert len(values(table, "loss_change", blocks=1)) == (6 if depth == 6 else 3)
     assert values(table, "angular_distance", blocks=2)[2] == pytest.approx(0, abs=1e-6)
     singles = values(ls.measure(model, "redundancy", batches=[batch]), "loss_change")
     assert set(values(table, "loss_change", blocks=1).round(6)) <= set(singles.round(6))
     assert ls.plot(table).get_ylabel() == "Rise in loss when removed"
+
+
+def test_a_run_that_turns_the_hidden_state_most_but_costs_nothing_is_found():
+    """The head never reads what the last block writes, so angular distance would rule it out."""
+    model, batch = llama_with_idle_blocks(14, [])
+    last = model.model.layers[-1]
+    model.lm_head.weight.data[:, :8] = last.self_attn.o_proj.weight.data[:] = 0
+    last.mlp.down_proj.weight.data[8:] = 0
+    last.mlp.down_proj.weight.data[:8] *= 100
+    model.model.norm = torch.nn.Identity()
+    with torch.no_grad():
+        batch = {
+            "input_ids": model.generate(
+                batch["input_ids"][:, :1], min_length=12, max_length=12, pad_token_id=0
+            )
+        }
+    table = ls.measure(model, "pruning", batches=[batch])
+    assert values(table, "angular_distance", blocks=1).argmax() == 13
+    assert list(answer(table, "prune_1")[["answer", "value"]]) == ["block_14", 0]
 
 
 def test_runs_that_cost_the_same_are_all_tied():

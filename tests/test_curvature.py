@@ -28,6 +28,7 @@ def process(spectrum, basis=None, seed=0):
 @pytest.mark.parametrize("name", SPECTRA)
 def test_the_largest_eigenvalues_are_found_once_each(name, in_memory, monkeypatch):
     monkeypatch.setattr(curvature, "MOST_BYTES_IN_MEMORY", in_memory)
+    monkeypatch.setattr(curvature, "PIECE", 64)
     with curvature.basis_file() as basis:
         matrix, lanczos = process(SPECTRA[name], basis)
         lanczos.quadrature(12)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from layerscope.errors import InputError
 
-PairedBy = Literal["input", "name", "row"]
+type PairedBy = Literal["input", "name", "row"]
 
 
 def input_hash(*parts: Any) -> int:

@@ -39,7 +39,7 @@ from layerscope.settings.base import checked
 if TYPE_CHECKING:
     import pandas as pd
 
-Layers = Mapping[str, Any]
+type Layers = Mapping[str, Any]
 type Measure = Callable[[View], PairTable]
 
 

@@ -15,6 +15,7 @@ from layerscope.metrics.interface.catalog import METRICS
 from layerscope.metrics.interface.declaration import MetricSettings
 from layerscope.metrics.interface.running import Keys, Measurement
 from layerscope.metrics.interface.view import Row
+from layerscope.numerics.intervals import joined
 from layerscope.settings.base import checked
 from layerscope.storage.activations import Activations
 from layerscope.storage.series import choose
@@ -257,4 +258,4 @@ def _of_series(
     measurement: Measurement, series: list[tuple[Keys, Activations]], pairing: str
 ) -> Iterator[Row]:
     for row in measurement.of_series(series):
-        yield row | {"note": "; ".join(filter(None, [pairing, row["note"]]))} if pairing else row
+        yield row | {"note": joined(pairing, row["note"])}

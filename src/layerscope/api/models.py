@@ -31,8 +31,8 @@ from layerscope.settings.base import TOKEN_SAMPLES, checked
 from layerscope.settings.sections import Data
 from layerscope.storage.activations import Activations
 
-Names = Sequence[str | int] | str | int | None
-Poolings = Sequence[Pooling | int] | Pooling | int | None
+type Names = Sequence[str | int] | str | int | None
+type Poolings = Sequence[Pooling | int] | Pooling | int | None
 
 
 def rows(

@@ -19,7 +19,7 @@ from layerscope.reporting.answers.candidates import NONE
 from layerscope.storage.activations import open_activations
 from layerscope.storage.tables import tidy
 
-Metrics = Sequence[str | Callable[..., Any]] | str | Callable[..., Any]
+type Metrics = Sequence[str | Callable[..., Any]] | str | Callable[..., Any]
 PARTS = "rank", "samples", "y"
 """A row that has one of these columns is a point of a curve or a picture, and no scalar."""
 

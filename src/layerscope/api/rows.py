@@ -9,7 +9,7 @@ from layerscope.errors import InputError, unknown
 from layerscope.identity import Identity, Pairing, match
 from layerscope.storage.activations import Activations
 
-Match = Literal["identity", "row"]
+type Match = Literal["identity", "row"]
 
 
 class Rows(np.ndarray):

@@ -18,7 +18,7 @@ from layerscope.models.calling import Tap, hook, run, with_hooks
 from layerscope.models.devices import full_precision, input_like
 from layerscope.models.padding import DECODER, ENCODER
 
-Batching = Literal["padded", "equal sizes", "alone"]
+type Batching = Literal["padded", "equal sizes", "alone"]
 """How samples may share a forward pass without changing one another's vectors."""
 
 

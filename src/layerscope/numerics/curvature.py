@@ -4,6 +4,7 @@ A vector is as large as a model, so the work is done in place, on two of them.
 """
 
 from collections.abc import Callable, Iterator
+from os import SEEK_END
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
@@ -19,6 +20,8 @@ TOLERANCE = 1e-2
 """An eigenvalue has converged when its residual is this share of it."""
 ROUNDING = 1e-6
 """What is smaller than this share of the matrix's norm counts as zero."""
+ORTHOGONAL = 1e-5
+"""A smaller cosine between two vectors of the basis is left as it is."""
 MOST_BYTES_IN_MEMORY = 2**28
 PIECE = 2**20
 
@@ -71,14 +74,16 @@ class Lanczos:
         """
         while len(self.diagonal) < self.size and not self._has_converged(count):
             self._step()
+        del self.before
         for weights in self._ritz_pairs()[1].T[:count]:
             self.vector.zero_()
-            for weight, stored in zip(weights, self._stored(), strict=True):
-                self.vector.add_(stored, alpha=weight)
+            for step, weight in enumerate(weights):
+                self._add_stored(step, weight, self.vector)
             yield self.vector
 
     def _step(self) -> None:
         if self.basis:
+            self.basis.seek(0, SEEK_END)
             self.basis.write(self.vector.cpu().numpy().data)
         image = self.before.mul_(-self.beside[-1])
         self.add_product(self.vector, image)
@@ -92,19 +97,27 @@ class Lanczos:
         self.before, self.vector = self.vector, image
 
     def _orthonormalise(self, vector: Tensor) -> float:
-        for stored in self._stored():
-            vector.sub_(stored, alpha=dot(vector, stored))
         length = dot(vector, vector) ** 0.5
+        for step in range(len(self.diagonal) if self.basis else 0):
+            overlap = sum(dot(*pieces) for pieces in self._beside_stored(step, vector))
+            if abs(overlap) > ORTHOGONAL * length:
+                self._add_stored(step, -overlap, vector)
+                length = dot(vector, vector) ** 0.5
         vector /= length or 1.0
         return length
 
-    def _stored(self) -> Iterator[Tensor]:
-        """Each vector of the basis, overwritten by the next."""
-        if self.basis:
-            buffer = torch.empty(self.size)
-            self.basis.seek(0)
-            while self.basis.readinto(buffer.numpy()):
-                yield buffer.to(self.vector.device)
+    def _add_stored(self, step: int, weight: float, vector: Tensor) -> None:
+        for piece, stored in self._beside_stored(step, vector):
+            piece.add_(stored, alpha=weight)
+
+    def _beside_stored(self, step: int, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each piece of this vector, with the same piece of the basis vector of that step."""
+        assert self.basis
+        self.basis.seek(step * vector.nbytes)
+        buffer = torch.empty(min(PIECE, self.size))
+        for piece in vector.split(PIECE):
+            self.basis.readinto(buffer[: len(piece)].numpy())
+            yield piece, buffer[: len(piece)].to(vector.device)
 
     def _signs(self) -> Tensor:
         ones = torch.randint(2, (self.size,), generator=self.generator, dtype=torch.int8)

@@ -19,7 +19,7 @@ from layerscope.layers import EACH_TOKEN, LazyLayers
 from layerscope.storage.files import atomic
 
 FORMAT_VERSION = 1
-Arrays = Mapping[str, np.ndarray]
+type Arrays = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)

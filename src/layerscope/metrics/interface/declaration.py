@@ -22,7 +22,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from layerscope.settings.base import Section, Several
 
-Kind = Literal["layers", "pairs", "series", "tokens", "model", "training"]
+type Kind = Literal["layers", "pairs", "series", "tokens", "model", "training"]
 Checkpoints = Literal["all", "last"] | Several[NonNegativeInt]
 
 

@@ -64,16 +64,19 @@ class Removal:
         return {block: Across(*sides) for block, sides in found.items()}
 
     @torch.no_grad()
-    def scores(self, runs: Sequence[Run]) -> dict[Run, Scores]:
-        """Of the whole model, and without each of these runs. They reuse its pass up to there."""
-        found: dict[Run, np.ndarray] = defaultdict(lambda: np.zeros((2, len(self.samples))))
-        blocks = self.network.blocks
+    def scores(self, runs: Sequence[Run], stride: int = 1) -> dict[Run, Scores]:
+        """Of the whole model, and without each of these runs. They reuse its pass up to there.
+
+        With a `stride`, only every so many samples are scored.
+        """
+        samples, blocks = self.samples[::stride], self.network.blocks
+        found: dict[Run, np.ndarray] = defaultdict(lambda: np.zeros((2, len(samples))))
 
         def score(run: Run, batch: Batch) -> None:
-            scores = self.objective.score(batch, self.samples)
+            scores = self.objective.score(batch, samples)
             found[run][:, batch.index] = torch.stack(scores).cpu().numpy()
 
-        for batch in self.objective.batches(self.samples):
+        for batch in self.objective.batches(samples):
             with recording(blocks) as passed:
                 score((), batch)
             for run in runs:

@@ -16,6 +16,7 @@ from layerscope.metrics.interface import resampling
 from layerscope.metrics.interface.declaration import Metric, general_figures
 from layerscope.metrics.interface.grouped import by_groups
 from layerscope.metrics.interface.view import Row, View
+from layerscope.numerics.intervals import joined
 from layerscope.storage.activations import Activations
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ class Measurement:
             left, right = self._view(first, poolings[0]), self._view(second, poolings[1])
             keys = {"pooling": " and ".join(dict.fromkeys(poolings)), "pairing": pairing}
             for each in by_groups(rows, _side_by_side(left, right), self.metric.within):
-                yield each | keys | {"note": "; ".join(filter(None, [pairing, each["note"]]))}
+                yield each | keys | {"note": joined(pairing, each["note"])}
 
     def of_model(self, keys: Keys, measured: "MeasuredModel") -> list[Row]:
         from layerscope.models.devices import full_precision

@@ -25,6 +25,7 @@ from layerscope.models.batches import Batch
 from layerscope.models.logits import head_only_at, logits_at
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.network import Network
+from layerscope.models.products import fast_products
 from layerscope.numerics.intervals import accuracy_of
 from layerscope.settings.base import Several
 from layerscope.storage.series import common_start
@@ -159,12 +160,13 @@ def _continuing(model: Any, prefix: torch.Tensor) -> Callable[..., torch.Tensor]
         return None
     # transformers is renaming this argument, model by model.
     keyword = "cache" if takes(model, "cache") else "past_key_values"
-    cache = model.base_model(prefix, use_cache=True).get(keyword)
+    with fast_products(model):
+        cache = model.base_model(prefix, use_cache=True).get(keyword)
 
     def logits(ids: torch.Tensor, rows: Any, positions: Any) -> torch.Tensor:
         past = copy.deepcopy(cache)
         past.batch_repeat_interleave(len(ids))
-        with head_only_at(model, rows, positions):
+        with head_only_at(model, rows, positions), fast_products(model):
             return model(ids, **{keyword: past}).logits[0]
 
     layers = getattr(cache, "layers", None) or [None]

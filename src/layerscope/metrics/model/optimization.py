@@ -14,9 +14,9 @@ help.
 The model is in evaluation mode. Only the eigenvalues and the trace have intervals. Each checkpoint
 takes about forty Hessian-vector products. The metric follows section 7.4 of TGO-II.
 
-The eigenvalues come from the first probe's Lanczos process, which goes on until they converge. It
-keeps a copy of the parameters for each step in the temporary folder (`TMPDIR`): about 10 GB for
-GPT-2. An eigenvalue that is exactly repeated may be listed once.
+The eigenvalues come from the Lanczos process of the first random vector, which goes on until they
+converge. It keeps a copy of the parameters for each step in the temporary folder (`TMPDIR`): about
+10 GB for GPT-2. An eigenvalue that is exactly repeated may be listed once.
 """
 
 import math

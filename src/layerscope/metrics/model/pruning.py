@@ -4,8 +4,11 @@ do not add up to that of a run. The table's note says which loss was used.
 
 `angular_distance` is the mean of `arccos(cosine) / pi` between what enters the run and what leaves
 it (Gromov et al., 2024). It is taken at the last real token of a causal model, or else at the class
-token, or else at the mean token. It only suggests candidates: in a model of more than 12 blocks,
-the loss is measured for the `shortlist` runs of each length that have the least distance.
+token, or else at the mean token. It finds good short runs, but misses long ones.
+
+In a model of more than 12 blocks, only `shortlist` runs of each length are measured on all samples.
+Every run is first tried on a thirty-second of them. The cheapest, and those with the least angular
+distance, are tried again on an eighth, and the cheapest of these form the shortlist.
 
 The column `blocks` gives a run's length, and `modules` the paths of its blocks in the model. A
 block that changes its input's shape is in no run.
@@ -13,6 +16,7 @@ block that changes its input's shape is in no run.
 
 import math
 from collections.abc import Iterator
+from itertools import groupby, islice
 
 import numpy as np
 from pydantic import PositiveInt
@@ -29,7 +33,7 @@ from layerscope.numerics.intervals import Estimate, mean_of_samples
 class Settings(AtLastCheckpoint):
     samples: PositiveInt = 128
     """On how many of the run's samples the loss is computed."""
-    shortlist: PositiveInt | None = 4
+    shortlist: PositiveInt | None = 3
     """In a deep model, how many runs of each length have their loss measured. `null` means all."""
 
 
@@ -57,18 +61,19 @@ def measure(measured: MeasuredModel, samples: int, shortlist: int | None) -> Ite
     across = removal.across(
         "last" if network.causal else "cls" if network.has_class_token else "mean"
     )
-    distances: dict[Run, np.ndarray] = {}
-    candidates = []
-    for length in range(1, max(len(network.blocks) // 2, 1) + 1):
-        runs = list(runs_of(length, network.blocks, across))
-        distances |= {run: angles(across[run[0]].entering, across[run[-1]].leaving) for run in runs}
-        runs.sort(key=lambda run: distances[run].mean())
-        candidates += runs if len(network.blocks) <= SHALLOW else runs[:shortlist]
+    distances = {
+        run: angles(across[run[0]].entering, across[run[-1]].leaving)
+        for length in range(1, max(len(network.blocks) // 2, 1) + 1)
+        for run in runs_of(length, network.blocks, across)
+    }
     if not distances:
         why = "no block can be skipped: each changes its input's shape, or is not one module"
         why = why if measured.blocks else "no blocks were found. Keep them in a list of their own"
         yield row("loss_change", Estimate(math.nan, note=why), layer_a="", layer_b="")
         return
+    candidates = list(distances)
+    if shortlist and len(network.blocks) > SHALLOW:
+        candidates = shortlisted(removal, distances, shortlist)
     scores = removal.scores(candidates)
     for run, distance in distances.items():
         keys = {"layer_a": run[0].name, "layer_b": run[-1].name, "blocks": len(run)}
@@ -78,6 +83,22 @@ def measure(measured: MeasuredModel, samples: int, shortlist: int | None) -> Ite
             change = scores[run].loss - scores[()].loss
             cost = mean_of_samples(change, 0.0, removal.objective.note)
             yield row("loss_change", cost, **keys, **folds_of_mean(change))
+
+
+def shortlisted(removal: Removal, distances: dict[Run, np.ndarray], count: int) -> list[Run]:
+    def losses(runs: list[Run], stride: int) -> dict[Run, np.ndarray]:
+        return {run: each.loss for run, each in removal.scores(runs, stride).items() if run}
+
+    likely = least(losses(list(distances), 32), 2 * count) + least(distances, count)
+    return least(losses(list(dict.fromkeys(likely)), 8), count)
+
+
+def least(values: dict[Run, np.ndarray], count: int) -> list[Run]:
+    """Of each length, the runs whose values have the least mean."""
+    ranked = sorted(
+        values, key=lambda run: (len(run), np.nan_to_num(values[run].mean(), nan=np.inf))
+    )
+    return [run for _, alike in groupby(ranked, len) for run in islice(alike, count)]
 
 
 def runs_of(length: int, blocks: list[Layer], across: dict[Layer, Across]) -> Iterator[Run]:

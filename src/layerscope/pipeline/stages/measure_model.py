@@ -14,6 +14,7 @@ from layerscope.models.commits import read_commits
 from layerscope.models.devices import claim
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.pipeline.stages.keys import checkpoint_key, model_key
+from layerscope.settings.resources import keep_freed_memory
 from layerscope.settings.sections import Model
 from layerscope.storage.receipts import key_of
 from layerscope.storage.row_cache import RowCache
@@ -34,6 +35,7 @@ def measure_model(
     cache: Path,
     code: str,
 ) -> None:
+    keep_freed_memory()
     row_cache = RowCache(cache)
     commits, folder = read_commits(table.parents[1]), table.parents[1] / "cache"
     model, samples = commits.model(model), load_samples(folder / "probe.json")

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from layerscope.numerics.intervals import joined
 from layerscope.reporting.findings import general, in_context, paper, transition
 from layerscope.reporting.findings.verdicts import Evidence, Tables, Untestable, judge_claim
 
@@ -76,5 +77,5 @@ def _with_dissent(verdicts: dict[str, dict[str, Any]]) -> dict[str, Any]:
         for name, other in others
         if other["verdict"] != first["verdict"]
     )
-    detail = "; ".join(filter(None, [first["detail"], *dissent]))
+    detail = joined(first["detail"], *dissent)
     return {"pooling": pooling} | first | {"detail": detail}

@@ -21,7 +21,7 @@ from layerscope.reporting.summaries import at_last, block_mean, of, of_blocks
 from layerscope.wording import number, under, with_interval
 
 SUPPORTED, NOT_SUPPORTED, INCONCLUSIVE = "supported", "not supported", "inconclusive"
-Tables = Mapping[str, pd.DataFrame]
+type Tables = Mapping[str, pd.DataFrame]
 
 
 class Untestable(Undefined):
