@@ -97,7 +97,7 @@ def neighbours():
     header("Samples", *(f"{width:,} features" for width in widths))
     for samples in (1000, 5000, 20_000, 50_000):
         cells = []
-        for width in widths if samples <= 5000 else widths[:2]:
+        for width in widths:
             xs = list(synthetic((samples, [width])).values())
             ours = cost(lambda: ls.twonn(xs[0]), 1)
             theirs = {

@@ -197,7 +197,8 @@ def _same(first, second):
 def _found_among(layers, states):
     """For each reported state, the names of the captured layers that equal it in every sample."""
     return [
-        [name for name, x in layers.items() if all(map(_same, x, vectors))] for vectors in states
+        [name for name, x in layers.items() if all(map(_same, x, vectors, strict=False))]
+        for vectors in states
     ]
 
 
@@ -235,7 +236,9 @@ def faults_of_transformers(kind):
 
 
 def _batch_faults(together, alone):
-    differ = [name for name in alone if not all(map(_same, together[name], alone[name]))]
+    differ = [
+        name for name in alone if not all(map(_same, together[name], alone[name], strict=True))
+    ]
     return [f"{differ} differ between a batch and single samples"] * bool(differ)
 
 
@@ -255,7 +258,7 @@ def faults_of_timm(name):
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         try:
             size = sum(each.numel() for each in timm.create_model(name).parameters())
-        except (RuntimeError, NotImplementedError):  # it needs real numbers to be built
+        except RuntimeError, NotImplementedError:  # it needs real numbers to be built
             size = 0
     if size > 5 * MOST_PARAMETERS:
         raise CannotShrink(f"it has {size:,} parameters")

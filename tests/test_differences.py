@@ -29,7 +29,7 @@ def test_a_paired_interval_covers_and_is_far_narrower_than_those_of_its_parts():
 
 def test_values_from_other_samples_get_the_interval_of_independent_errors():
     rows = [with_x(ls.measure(close_layers(seed), "cka"), "near") for seed in range(40)]
-    found = pd.concat(map(ls.difference, rows[::2], rows[1::2]))
+    found = pd.concat(map(ls.difference, rows[::2], rows[1::2], strict=True))
     widths = [(each["high"] - each["low"]).mean() for each in (found, pd.concat(rows))]
     assert widths[0] == pytest.approx(2**0.5 * widths[1], rel=0.12)
 

@@ -145,3 +145,24 @@ def test_mistakes_are_named_before_any_job(here, metric, message):
 def test_labels_keep_their_values(given):
     table = ls.measure(X, lambda x, labels: np.array_equal(labels, given), labels=given)
     assert list(table["value"]) == [1]
+
+
+def test_annotations_may_name_types_that_only_a_type_checker_imports():
+    import torch
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(3, 3)
+
+        def forward(self, x: Unknown):  # noqa: F821
+            return self.linear(x)
+
+    def first(tokens: Unknown):  # noqa: F821
+        return tokens[:, 0]
+
+    def largest(x: Unknown):  # noqa: F821
+        return x.max()
+
+    layers = ls.capture(Model(), [torch.randn(20, 5, 3)], first)
+    assert values(ls.measure(layers, largest), "largest") == [layers["linear"].max()]

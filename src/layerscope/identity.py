@@ -42,13 +42,13 @@ class Identity:
         """The ids, or else the rows' numbers."""
         return list(map(str, range(self.count)) if self.ids is None else self.ids)
 
-    def take(self, rows: Sequence[int]) -> "Identity":
+    def take(self, rows: Sequence[int]) -> Identity:
         columns = ("ids", "hashes", "labels", "source_rows", "groups")
         known = {name: values for name in columns if (values := getattr(self, name)) is not None}
         taken: dict[str, Any] = {name: [each[i] for i in rows] for name, each in known.items()}
         return replace(self, count=len(rows), **taken)
 
-    def of_tokens(self, samples: Sequence[int], positions: Sequence[int]) -> "Identity":
+    def of_tokens(self, samples: Sequence[int], positions: Sequence[int]) -> Identity:
         """The identity of rows that are the tokens at these positions of these samples."""
         own, names = self.take(samples), self.names
         ids = [f"{names[i]}@{position}" for i, position in zip(samples, positions, strict=True)]

@@ -19,7 +19,7 @@ class Rows(np.ndarray):
     identity: Identity | None = None
 
     @classmethod
-    def of(cls, values: np.ndarray, identity: Identity | None) -> "Rows":
+    def of(cls, values: np.ndarray, identity: Identity | None) -> Rows:
         rows = values.view(cls)
         rows.identity = identity
         return rows
@@ -30,7 +30,7 @@ class Rows(np.ndarray):
     def __reduce__(self) -> Any:
         return Rows.of, (self.view(np.ndarray), self.identity)
 
-    def __deepcopy__(self, memo: Any, /) -> "Rows":
+    def __deepcopy__(self, memo: Any, /) -> Rows:
         return Rows.of(np.array(self), self.identity)
 
     def __repr__(self) -> str:
@@ -47,7 +47,7 @@ class Layers(dict[str, np.ndarray]):
     """If each row is a token: its sample's number, its position and its token id."""
 
     @classmethod
-    def of(cls, activations: Activations) -> "Layers":
+    def of(cls, activations: Activations) -> Layers:
         [(pooling, layers)] = activations.pooled.items()
         identity, _ = activations.rows_of(pooling)
         found = cls({name: Rows.of(values, identity) for name, values in layers.items()})

@@ -39,7 +39,7 @@ class Corpus:
             {item.label for item in self.train + self.validation if item.label is not None}
         )
 
-    def keeping(self, classes: list[str]) -> "Corpus":
+    def keeping(self, classes: list[str]) -> Corpus:
         for name in set(classes) - set(self.classes):
             raise unknown("class", name, self.classes)
         kept = set(classes)
@@ -48,7 +48,7 @@ class Corpus:
         )
         return replace(self, train=train, validation=validation)
 
-    def with_split(self) -> "Corpus":
+    def with_split(self) -> Corpus:
         """If there is no validation split, hold out a random 20% of each class."""
         if self.validation:
             return self

@@ -72,10 +72,9 @@ def decoded(items: Sequence[Any], decode: Callable[[Any], Any]) -> Iterator[Any]
     """Decode on the job's threads and yield in order, with memory for a few images only."""
     bar = tqdm(total=len(items), desc="decoding images", unit="image", delay=3, mininterval=1)
     with ThreadPoolExecutor(threads()) as pool, bar:
-        for start in range(0, len(items), 256):
-            for result in pool.map(decode, items[start : start + 256]):
-                yield result
-                bar.update()
+        for result in pool.map(decode, items, buffersize=256):
+            yield result
+            bar.update()
 
 
 def save_pixels(path: Path, items: Sequence[Any], decode: Callable[[Any], np.ndarray]) -> None:

@@ -33,7 +33,7 @@ class Samples:
     hashes: list[int] = field(default_factory=list)
     """Of each input as the data has it, so the same for every model."""
     source_rows: list[int] = field(default_factory=list)
-    controls: dict[str, "Samples"] = field(default_factory=dict)
+    controls: dict[str, Samples] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     """What else the model or a metric must know, such as `mean`, `std` and `classes`."""
 
@@ -45,7 +45,7 @@ class Samples:
         rows, size = self.source_rows or None, self.facts.get("total")
         return Identity(len(self), self.ids, self.hashes or None, self.labels, rows, size)
 
-    def __getitem__(self, part: slice | list[int]) -> "Samples":
+    def __getitem__(self, part: slice | list[int]) -> Samples:
         """Some of the samples. A slice copies no pixels."""
         lists = {name: getattr(self, name) for name in PER_SAMPLE}
         taken: dict[str, Any] = {
@@ -54,7 +54,7 @@ class Samples:
         }
         return replace(self, pixels=None if self.pixels is None else self.pixels[part], **taken)
 
-    def cut(self, length: int) -> "Samples":
+    def cut(self, length: int) -> Samples:
         """With each text cut to this many tokens."""
         tokens, targets = (
             [x[:length] for x in each] for each in (self.tokens, self.decoder_tokens)

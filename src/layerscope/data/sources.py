@@ -32,7 +32,7 @@ def _text_corpus(path: Path, data: Data) -> Corpus:
     inputs: dict[int, Input]
     if table := read(path, keys, data.label_column):
         places = (f"{path}, line {line}" for line, _ in table.records)
-        inputs = dict(enumerate(map(as_input, table.cells(table.key), places)))
+        inputs = dict(enumerate(map(as_input, table.cells(table.key), places, strict=True)))
         labels = table.labels(data.label_column)
         targets = table.texts(data.target_column.lower()) if data.target_column else None
     else:

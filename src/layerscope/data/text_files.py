@@ -164,7 +164,7 @@ def _json_records(path: Path, lines: list[str]) -> list[Record]:
         if line.strip():
             try:
                 cells = json.loads(line, parse_int=str, parse_float=str).items()
-            except (ValueError, AttributeError):
+            except ValueError, AttributeError:
                 raise InputError(
                     f"{path}, line {number}: expected one JSON object per line."
                 ) from None

@@ -2,15 +2,21 @@
 
 import sys
 import traceback
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
-from inspect import signature
+from inspect import Signature, signature
 from pathlib import Path
 from sysconfig import get_path
 from typing import Any
 
 from layerscope.errors import InputError
+
+
+def signature_of(function: Callable[..., Any]) -> Signature:
+    """Its annotations may name types that are imported only for a type checker."""
+    return signature(function, annotation_format=Format.FORWARDREF)
 
 
 def imported(reference: str, arguments: Mapping[str, Any] | None = None) -> Callable[..., Any]:
@@ -23,7 +29,7 @@ def imported(reference: str, arguments: Mapping[str, Any] | None = None) -> Call
     if arguments is None:
         return function
     try:
-        signature(function).bind(**arguments)
+        signature_of(function).bind(**arguments)
     except TypeError as error:
         raise InputError(f"{reference} cannot be called with its `args`: {error}.") from None
     return partial(function, **arguments)

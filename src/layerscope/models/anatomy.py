@@ -1,10 +1,10 @@
 """The parts of a model, as its library's interfaces name them."""
 
-from inspect import signature
 from typing import Any
 
 from torch import nn
 
+from layerscope.data.user_code import signature_of
 from layerscope.errors import InputError
 from layerscope.models import blocks
 from layerscope.models.batches import Batch
@@ -22,7 +22,7 @@ def is_users_own(model: nn.Module) -> bool:
 
 
 def takes(module: Any, argument: str) -> bool:
-    return argument in signature(module.forward).parameters
+    return argument in signature_of(module.forward).parameters
 
 
 def has_language_head(config: Any) -> bool:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from inspect import signature
 from itertools import combinations
 
 import torch
 
+from layerscope.data.user_code import signature_of
 from layerscope.models.anatomy import is_users_own, unwrapped
 from layerscope.models.batches import Batch, placed
 from layerscope.models.calling import run
@@ -18,7 +18,7 @@ def in_order_of_arguments(inputs: Inputs, model: torch.nn.Module) -> Inputs:
     """In the order in which `forward` takes them, since the first is taken to hold the samples."""
     if len(inputs) == 1:
         return inputs
-    places = {name: i for i, name in enumerate(signature(unwrapped(model).forward).parameters)}
+    places = {name: i for i, name in enumerate(signature_of(unwrapped(model).forward).parameters)}
     return dict(sorted(inputs.items(), key=lambda item: places.get(item[0], -1)))
 
 

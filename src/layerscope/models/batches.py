@@ -27,7 +27,7 @@ class Batch:
     """Rows and positions of marked tokens."""
 
     @classmethod
-    def of(cls, inputs: Inputs) -> "Batch":
+    def of(cls, inputs: Inputs) -> Batch:
         """With its samples numbered from 0."""
         return cls(inputs, np.arange(cls(inputs, np.arange(0)).size))
 
@@ -79,10 +79,10 @@ class Batch:
         index = torch.arange(tokens, device=self.main.device)
         return torch.stack([index // (tokens // rows), index % (tokens // rows)], 1).float()
 
-    def with_inputs(self, changed: Inputs) -> "Batch":
+    def with_inputs(self, changed: Inputs) -> Batch:
         return replace(self, inputs=self.inputs | changed)
 
-    def take(self, rows: Sequence[int]) -> "Batch":
+    def take(self, rows: Sequence[int]) -> Batch:
         """A copy of these samples. A tensor that all samples share stays as it is."""
         rows = list(rows)
         inputs = {
@@ -94,14 +94,14 @@ class Batch:
         kept, places = (self.marks[0][:, None] == self.marks[0].new_tensor(rows)).nonzero().T
         return Batch(inputs, self.index[kept.tolist()], (places, self.marks[1][kept]))
 
-    def padded_on_the_right(self) -> "Batch":
+    def padded_on_the_right(self) -> Batch:
         moved = padding.padded_on_the_right(self.inputs, self.masks)
         return self.with_inputs(moved) if moved else self
 
-    def cut(self, extents: Mapping[str, tuple[int, ...]]) -> "Batch":
+    def cut(self, extents: Mapping[str, tuple[int, ...]]) -> Batch:
         return self.with_inputs(padding.cut(self.inputs, self.masks, extents))
 
-    def without_padding(self, halves: Sequence[str], alone: bool = False) -> Iterator["Batch"]:
+    def without_padding(self, halves: Sequence[str], alone: bool = False) -> Iterator[Batch]:
         """Smaller batches of samples with equal sizes, in which these halves have no padding."""
         sizes = [{h: each[h] for h in halves if h in each} for each in self.extents]
         alike = defaultdict(list)

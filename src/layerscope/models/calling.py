@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from inspect import Parameter, signature
+from inspect import Parameter
 from typing import Any
 
 import torch
 from torch import nn
 
+from layerscope.data.user_code import signature_of
 from layerscope.models.batches import Batch
 from layerscope.models.products import fast_products
 
@@ -27,7 +28,7 @@ class Tap:
 def run(module: Any, batch: Batch) -> Any:
     """A module that has no argument with the main input's name gets that input first. One that
     takes no mask gets none, and the check of its padding then shows whether that matters."""
-    inputs, accepted = dict(batch.inputs), signature(module.forward).parameters
+    inputs, accepted = dict(batch.inputs), signature_of(module.forward).parameters
     takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in accepted.values())
     unknown = set() if takes_any else inputs.keys() - accepted.keys()
     for name in unknown & {mask.name for mask in batch.masks.values()}:

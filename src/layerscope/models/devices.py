@@ -64,8 +64,7 @@ def require_usable_gpu() -> None:
         cause = (
             f"torch {torch.__version__} finds no GPU with a driver for CUDA {torch.version.cuda}"
             if torch.backends.cuda.is_built()
-            else f"torch {torch.__version__} was built without CUDA. Conda chooses that build on a "
-            "machine without a GPU, unless CONDA_OVERRIDE_CUDA is set"
+            else f"torch {torch.__version__} was built without CUDA"
         )
         raise InputError(
             f"this job was given a GPU, but {cause}. To use the CPU, pass `--resources gpu=0`."

@@ -156,7 +156,7 @@ def require_same_inputs(spec: Model, others: list[Checkpoint], text: bool) -> No
     for other in others:
         theirs, their_vocabulary = reading(other.repository or other.path, other.commit)
         # Fine-tuning may add tokens at the end of the vocabulary.
-        if theirs != example or not all(map(eq, vocabulary, their_vocabulary)):
+        if theirs != example or not all(map(eq, vocabulary, their_vocabulary, strict=False)):
             part = "tokenizer" if text else "image processor"
             raise InputError(
                 f"{other.repository or other.path} has another {part} than {spec.hf}, so the two "

@@ -29,7 +29,7 @@ class MeasuredModel:
     """Gives the tokenizer of a language model."""
     number: int | None = None
     batch_size: int | None = None
-    previous: "MeasuredModel | None" = None
+    previous: MeasuredModel | None = None
     """The checkpoint that was measured before it."""
     spare: Callable[[], Samples] = lambda: Samples([], None)
     """Other labelled samples, on which a head can be fitted."""
@@ -47,7 +47,7 @@ class MeasuredModel:
         before: Checkpoint | None = None,
         layers: list[str] | None = None,
         **more: Any,
-    ) -> "MeasuredModel":
+    ) -> MeasuredModel:
         """The model at this checkpoint. Its weights are loaded only when a metric asks for them."""
         return cls(
             lambda: load_model(spec, checkpoint, *devices),

@@ -22,8 +22,6 @@ from layerscope.models.pooling import pool
 MOST_LOGITS = 2**28
 SPARE_SAMPLES = 1000
 """The most samples that a new head is fitted on."""
-HEAD_PENALTY = 10
-"""Its ridge penalty on features of unit variance. Shrinking the features by its root applies it."""
 VERIFYING_SAMPLES = 128
 type Scores = tuple[torch.Tensor, torch.Tensor]
 
@@ -144,8 +142,8 @@ def fitted_head(measured: MeasuredModel) -> tuple[Callable[[Batch], torch.Tensor
     features = collect(network, measured.reading.batches(spare), [pooling], len(spare)).pooled[
         pooling
     ][last.name]
-    mean, spread = features.mean(0), features.std(0).mean() * HEAD_PENALTY**0.5
-    fit = LogisticRegression(max_iter=1000).fit((features - mean) / spread, spare.labels)
+    mean, spread = features.mean(0), features.std(0).mean()
+    fit = LogisticRegression(alpha=10, max_iter=1000).fit((features - mean) / spread, spare.labels)
     weight, bias, centre = (
         torch.tensor(a, dtype=torch.float32, device=measured.device)
         for a in (fit.coef_ / spread, fit.intercept_, mean)

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Sequence
-from inspect import Parameter, signature
+from inspect import Parameter
 from typing import Any
 
 import torch
 
+from layerscope.data.user_code import signature_of
 from layerscope.errors import InputError, unknown
 from layerscope.layers import EACH_TOKEN, POSITION
 from layerscope.models.batches import Batch
@@ -104,7 +105,9 @@ def _by_function(
             )
         return result.to(torch.float32, copy=True)
 
-    needed = (each.default is Parameter.empty for each in signature(function).parameters.values())
+    needed = (
+        each.default is Parameter.empty for each in signature_of(function).parameters.values()
+    )
     if sum(needed) > 1:
         return checked(tokens, real)
     if real.all():

@@ -33,7 +33,7 @@ class Reading:
         samples: Samples,
         layers: Sequence[str] | None = None,
         batch_size: int | None = None,
-    ) -> "Reading":
+    ) -> Reading:
         singles = batches(samples.cut(LONGEST_PADDING), input_like(module), size=1)
         examples = [next(singles)]
         examples += islice(singles, EXAMPLE_TEXTS * examples[0].is_text)

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from typing import Any
 
 import numpy as np
@@ -129,7 +129,7 @@ def _plain(index: Any) -> Any:
 
 def in_batches(indices: list[Any], loader: Any) -> list[list[Any]]:
     size = loader.batch_size or 1  # other samples than a batch sampler's own may not collate
-    return [indices[i : i + size] for i in range(0, len(indices), size)]
+    return list(map(list, batched(indices, size, strict=False)))
 
 
 @contextmanager

@@ -26,7 +26,7 @@ class TokenSums:
     """T x T, of those means."""
 
     @classmethod
-    def empty(cls, pilot: Array) -> "TokenSums":
+    def empty(cls, pilot: Array) -> TokenSums:
         xp, (size, width) = namespace(pilot), pilot.shape
         shapes = (size, width), (size, size), (size, size)
         return cls(*(xp.zeros(shape, dtype=xp.float64, device=pilot.device) for shape in shapes))

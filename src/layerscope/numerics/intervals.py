@@ -28,18 +28,18 @@ class Margin(NamedTuple):
     note: Any = ""
     """Why there is no interval."""
 
-    def of_logarithm(self, value: Any) -> "Margin":
+    def of_logarithm(self, value: Any) -> Margin:
         """The margin of a positive value, if this is that of its logarithm."""
         below, above = -np.expm1(-self.below), np.expm1(np.minimum(self.above, 50))
         return self._replace(below=value * below, above=value * above)
 
-    def of_fisher_z(self, value: Any) -> "Margin":
+    def of_fisher_z(self, value: Any) -> Margin:
         """The margin of a correlation, if this is that of its Fisher transform."""
         z = fisher_z(value)
         below, above = np.tanh(z) - np.tanh(z - self.below), np.tanh(z + self.above) - np.tanh(z)
         return self._replace(below=below, above=above)
 
-    def at(self, index: Any) -> "Margin":
+    def at(self, index: Any) -> Margin:
         return Margin(*(each[index] if np.ndim(each) else each for each in self))
 
 
@@ -59,7 +59,7 @@ class Estimate(NamedTuple):
         chance: float = math.nan,
         note: str = "",
         within: tuple[float, float] = (-math.inf, math.inf),
-    ) -> "Estimate":
+    ) -> Estimate:
         low, high = np.clip([value - margin.below, value + margin.above], *within).tolist()
         note = note if math.isnan(value) else joined(note, str(margin.note))
         return cls(float(value), low, high, float(chance), note, str(margin.error_pattern))

@@ -9,7 +9,7 @@ from layerscope.numerics.arrays import Array, beside, centred, host, require_sam
 from layerscope.numerics.intervals import Margin, Pairs, from_quarters
 from layerscope.numerics.principal import principal
 
-type Compare = Callable[[list["Subspace"]], np.ndarray]
+type Compare = Callable[[list[Subspace]], np.ndarray]
 
 
 @dataclass(frozen=True)

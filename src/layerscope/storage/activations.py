@@ -30,7 +30,7 @@ class Activations:
     labels: Sequence[str] | None = None
     """What metrics use. A run's `labels` setting makes them differ from the identity's."""
     moments: Mapping[str, Arrays] = field(default_factory=dict)
-    controls: Mapping[str, "Activations"] = field(default_factory=dict)
+    controls: Mapping[str, Activations] = field(default_factory=dict)
     cyclic: bool = False
     """For concepts: whether their order closes into a ring."""
     widths: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class Activations:
         count = self.identity.count if tokens is None else len(tokens)
         return {name: (count, width) for name, width in widths.items()}
 
-    def take(self, rows: list[int] | None) -> "Activations":
+    def take(self, rows: list[int] | None) -> Activations:
         """These of its samples, in this order."""
         if rows is None:
             return self

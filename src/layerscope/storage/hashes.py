@@ -53,7 +53,7 @@ def _hashes_in(folder: str, names: list[str]) -> dict[str, str]:
 def _read(store: Path) -> dict[str, list]:
     try:
         return dict(read_json(store))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}
 
 

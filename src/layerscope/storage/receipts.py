@@ -99,5 +99,5 @@ def _path(result: Path) -> Path:
 def _read(result: Path) -> dict[str, Any]:
     try:
         return dict(read_json(_path(result)))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}

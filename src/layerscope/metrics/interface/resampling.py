@@ -7,12 +7,13 @@ its mean value after the structure that it could measure is destroyed.
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from inspect import Parameter, signature
+from inspect import Parameter
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from layerscope.data.user_code import signature_of
 from layerscope.errors import CONSTANT, InputError, Undefined
 from layerscope.metrics.interface.declaration import Kind
 from layerscope.metrics.interface.pairs import PairTable
@@ -27,7 +28,7 @@ type Function = Callable[..., Any]
 def kind_of(function: Function, name: str, settings: dict[str, Any]) -> tuple[Kind, bool]:
     """Whether a user's function measures layers or pairs, and whether it takes `labels`."""
     try:
-        given = signature(function).bind_partial(**settings)
+        given = signature_of(function).bind_partial(**settings)
     except (TypeError, ValueError) as error:
         raise InputError(f"the metric `{name}` cannot be called as given: {error}.") from None
     needed = [
@@ -86,7 +87,7 @@ def _estimate(function: Function, name: str, view: View, *given: Any) -> Estimat
         result = function(*(part.copy() for part in parts))
         try:
             return float(result.item() if hasattr(result, "item") else result)
-        except (TypeError, ValueError, RuntimeError):
+        except TypeError, ValueError, RuntimeError:
             kind = f"a {type(result).__name__} of shape {tuple(getattr(result, 'shape', ()))}"
             raise InputError(
                 f"the metric `{name}` must return one number, and returned {kind}."
@@ -105,6 +106,6 @@ def _estimate(function: Function, name: str, view: View, *given: Any) -> Estimat
     chance = sum(on(*shuffled()) for _ in range(SHUFFLES)) / SHUFFLES
     try:
         margin = from_quarters(lambda rows: on(*(each[rows] for each in arrays)), count)
-    except (ValueError, IndexError, ArithmeticError):  # such as more neighbours than samples
+    except ValueError, IndexError, ArithmeticError:  # such as more neighbours than samples
         margin = Margin(note=NONE_ON_PARTS)
     return Estimate.around(value, margin, chance)

@@ -42,12 +42,12 @@ class Measurement:
     """Moves a layer to the device that computes."""
 
     @classmethod
-    def built_in(cls, module: str, settings: dict[str, Any], **options: Any) -> "Measurement":
+    def built_in(cls, module: str, settings: dict[str, Any], **options: Any) -> Measurement:
         found = import_module(module)
         return cls(found.METRIC, found.measure, settings, **options)
 
     @classmethod
-    def named(cls, metric: str, settings: dict[str, Any], **options: Any) -> "Measurement":
+    def named(cls, metric: str, settings: dict[str, Any], **options: Any) -> Measurement:
         """`metric` is a built-in metric's module, or the user's `module:function`."""
         if ":" in metric:
             return cls.of_function(imported(metric), metric.rpartition(":")[2], settings, **options)
@@ -61,7 +61,7 @@ class Measurement:
         settings: dict[str, Any],
         convert: Callable[[Any], Any] = lambda array: array,
         **options: Any,
-    ) -> "Measurement":
+    ) -> Measurement:
         """A user's own function of one array or two. `convert` gives it the type that it takes."""
         kind, labelled = resampling.kind_of(function, name, settings)
         metric = Metric(f":{name}", kind, general_figures(name), checks=("labels",) * labelled)
@@ -113,7 +113,7 @@ class Measurement:
             for each in by_groups(rows, _side_by_side(left, right), self.metric.within):
                 yield each | keys | {"note": joined(pairing, each["note"])}
 
-    def of_model(self, keys: Keys, measured: "MeasuredModel") -> list[Row]:
+    def of_model(self, keys: Keys, measured: MeasuredModel) -> list[Row]:
         from layerscope.models.devices import full_precision
 
         with full_precision(measured.device):

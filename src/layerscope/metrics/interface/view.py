@@ -31,13 +31,13 @@ class View:
     """The shape of each layer, known without reading it."""
     cyclic: bool = False
     """For concepts: whether the samples' order closes into a ring."""
-    controls: Mapping[str, "View"] = field(default_factory=dict)
+    controls: Mapping[str, View] = field(default_factory=dict)
     split: int = 0
     """If two models are compared, how many of the layers are the first one's."""
     groups: np.ndarray | None = None
     """If the rows are tokens: the sample of each. Rows of one sample are not independent."""
 
-    def take(self, rows: np.ndarray) -> "View":
+    def take(self, rows: np.ndarray) -> View:
         def layer(name: str) -> Array:
             return (x := self.layers[name])[beside(x, rows)]
 

@@ -9,6 +9,7 @@ answer is at chance. The interval is the Wilson score interval.
 
 import copy
 from collections.abc import Callable, Iterator
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -133,7 +134,7 @@ def log_probabilities(
     scores = np.zeros((len(tokens), len(task.labels)))
     inputs = [each for each in needs if needs[each]]
     size = max(CACHED_TOKENS // len(tokens[0][0]), 1)
-    for batch in (inputs[i : i + size] for i in range(0, len(inputs), size)):
+    for batch in batched(inputs, size, strict=False):
         rows, queries, labels, positions, targets = np.array(
             [(r, *need) for r, each in enumerate(batch) for need in needs[each]]
         ).T

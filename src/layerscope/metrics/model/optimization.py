@@ -36,9 +36,9 @@ from layerscope.data.samples import Samples
 from layerscope.errors import InputError
 from layerscope.metrics.interface.declaration import AtLastCheckpoint, Figure, Metric, by_layer
 from layerscope.metrics.interface.view import Row, row
+from layerscope.models.lanczos import Lanczos, basis_file, dot
 from layerscope.models.measured_model import LONGEST_TEXT, MeasuredModel
 from layerscope.models.objective import objective
-from layerscope.numerics.curvature import Lanczos, basis_file, dot
 from layerscope.numerics.intervals import Estimate, mean_of
 
 

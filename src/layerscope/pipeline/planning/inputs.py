@@ -90,7 +90,7 @@ def files_named(text: str) -> list[Path]:
 def names_a_file(text: str) -> bool:
     try:
         return Path(text).expanduser().is_file()
-    except (OSError, RuntimeError):  # a text that cannot even be a path
+    except OSError, RuntimeError:  # a text that cannot even be a path
         return False
 
 

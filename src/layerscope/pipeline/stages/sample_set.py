@@ -44,7 +44,7 @@ class SampleSet:
     data_key: str
     """A hash of what the data holds."""
 
-    def pinned(self, commits: Commits) -> "SampleSet":
+    def pinned(self, commits: Commits) -> SampleSet:
         first = self.first and commits.checkpoint(self.first)
         return replace(self, model=commits.model(self.model), first=first)
 

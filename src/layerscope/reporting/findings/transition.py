@@ -40,7 +40,7 @@ class Dip(NamedTuple):
 
 def neighbours(e: Evidence, table: str) -> pd.DataFrame:
     every = adjacent(e.at_every_block(table, table))
-    if not all(map(follows, every["layer_b"], every["layer_a"])):
+    if not all(map(follows, every["layer_b"], every["layer_a"], strict=True)):
         raise Untestable("`layers` skips blocks, and such a gap would look like a dip")
     rows = enough(every, 3, "pairs of adjacent blocks")
     if list(rows["layer_a"][1:]) != list(rows["layer_b"][:-1]):

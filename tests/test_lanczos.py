@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from layerscope.numerics import curvature
+from layerscope.models.lanczos import Lanczos, basis_file, dot
 
 SPECTRA = {
     "one far above the rest": np.r_[1e4, 30, 20, np.linspace(-1, 1, 197)],
@@ -18,7 +18,7 @@ SPECTRA = {
 def process(spectrum, basis=None, seed=0):
     rotation = np.linalg.qr(np.random.default_rng(0).normal(size=[len(spectrum)] * 2))[0]
     matrix = torch.tensor(rotation * spectrum @ rotation.T, dtype=torch.float32)
-    lanczos = curvature.Lanczos(
+    lanczos = Lanczos(
         lambda x, total: total.addmv_(matrix, x), lambda: torch.zeros(len(matrix)), seed, basis
     )
     return matrix, lanczos
@@ -27,9 +27,9 @@ def process(spectrum, basis=None, seed=0):
 @pytest.mark.parametrize("in_memory", [1, 2**28])
 @pytest.mark.parametrize("name", SPECTRA)
 def test_the_largest_eigenvalues_are_found_once_each(name, in_memory, monkeypatch):
-    monkeypatch.setattr(curvature, "MOST_BYTES_IN_MEMORY", in_memory)
-    monkeypatch.setattr(curvature, "PIECE", 64)
-    with curvature.basis_file() as basis:
+    monkeypatch.setattr("layerscope.models.lanczos.MOST_BYTES_IN_MEMORY", in_memory)
+    monkeypatch.setattr("layerscope.models.lanczos.PIECE", 64)
+    with basis_file() as basis:
         matrix, lanczos = process(SPECTRA[name], basis)
         lanczos.quadrature(12)
         vectors = torch.stack([each.clone() for each in lanczos.largest(3)])
@@ -50,4 +50,4 @@ def test_the_quadrature_has_the_moments_of_its_probe(name):
 
 def test_a_long_dot_product_keeps_its_digits():
     x = torch.full((30_000_000,), 0.1)
-    assert curvature.dot(x, x) == pytest.approx(300_000, rel=2e-6)
+    assert dot(x, x) == pytest.approx(300_000, rel=2e-6)
