@@ -14,7 +14,7 @@ The remaining functions return bare values, without intervals.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from layerscope.api.answering import answer
