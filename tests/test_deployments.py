@@ -80,7 +80,8 @@ def test_a_launcher_with_only_snakemake_and_conda(tmp_path):
         "--use-conda",
         cwd=tmp_path,
     )
-    assert "transformers 5.17" in (tmp_path / "results/report.html").read_text()
+    pinned = re.search(r"transformers==([\d.]+)", (ROOT / "envs/layerscope.yaml").read_text())[1]
+    assert f"transformers {pinned}" in (tmp_path / "results/report.html").read_text()
     shutil.rmtree(tmp_path / ".snakemake/conda")
 
 
