@@ -21,6 +21,7 @@ from support import (
 )
 
 import layerscope as ls
+from layerscope.metrics.interface.removal import Removal
 
 
 def answer(table, question):
@@ -124,6 +125,24 @@ def test_a_run_that_turns_the_hidden_state_most_but_costs_nothing_is_found():
     table = ls.measure(model, "pruning", batches=[batch])
     assert values(table, "angular_distance", blocks=1).argmax() == 13
     assert list(answer(table, "prune_1")[["answer", "value"]]) == ["block_14", 0]
+
+
+def test_a_shortlist_that_ties_does_not_speak_for_all_runs():
+    model, batch = llama_with_idle_blocks(14, [3, 6, 9])
+    found = answer(ls.measure(model, "pruning", batches=[batch]), "prune_1")
+    assert list(found[["answer", "ties"]]) == ["block_03", "block_06; block_09"]
+    assert "3 most promising of 14" in found["detail"]
+
+
+@pytest.mark.parametrize("period", [2, 4, 8])
+def test_the_shortlist_is_not_chosen_on_one_of_several_alternating_kinds(period, monkeypatch):
+    model, batch = llama_with_idle_blocks(13, [])
+    screened, scores = [], Removal.scores
+    monkeypatch.setattr(
+        Removal, "scores", lambda *given: screened.append(given[2:]) or scores(*given)
+    )
+    ls.measure(model, "pruning", batches=[{"input_ids": batch["input_ids"][:32, :3]}])
+    assert [len({row % period for row in rows}) > 1 for (rows,) in screened[:2]] == [True, True]
 
 
 def test_runs_that_cost_the_same_are_all_tied():

@@ -25,6 +25,7 @@ from support import (
 )
 from test_models import hooked
 from test_more_metrics import published_mle as mle
+from torch import nn
 from torch.nn import functional as F
 
 import layerscope as ls
@@ -236,6 +237,53 @@ def test_optimisation_against_the_dense_hessian(here):
     ends = [F.cross_entropy(each(IMAGES), TARGETS).item() for each in (before, model)]
     assert values(table, "path_loss")[[0, -1]] == pytest.approx(ends, rel=1e-5)
     assert values(table, "slice_loss", x=0, y=0) == pytest.approx(ends[1], rel=1e-5)
+
+
+def normalised_network():
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh()) for _ in range(2))
+    return nn.Sequential(nn.Sequential(*blocks), nn.Linear(3, 2)).eval()
+
+
+@pytest.mark.parametrize("count", [5, 7, 10])
+def test_optimisation_counts_every_sample_and_each_checkpoints_own_statistics(count):
+    before, model = normalised_network(), normalised_network()
+    x, y = torch.randn(count, 3), torch.arange(count) % 2
+    model.train()(3 * x + 2)
+    model.steps = nn.Parameter(torch.tensor(3), requires_grad=False)
+    with torch.inference_mode():
+        table = ls.measure(
+            {0: before, 1: model}, "optimization", batches=[(x, y)], classes=[0, 1], eigenvalues=1
+        )
+    ends = [F.cross_entropy(each.eval()(x), y).item() for each in (before, model)]
+    assert values(table, "path_loss")[[0, -1]] == pytest.approx(ends, rel=1e-5)
+    named = {name: p.detach() for name, p in model.named_parameters() if name != "steps"}
+
+    def loss(flat):
+        pieces = zip(named.items(), flat.split([p.numel() for p in named.values()]), strict=True)
+        state = {name: piece.view_as(p) for (name, p), piece in pieces}
+        return F.cross_entropy(torch.func.functional_call(model, state, x), y)
+
+    point, gradient = torch.cat([p.flatten() for p in named.values()]), torch.func.grad(loss)
+    largest = torch.linalg.eigvalsh(torch.func.jacrev(gradient)(point))[-1].item()
+    assert values(table, "hessian_eigenvalue") == pytest.approx(largest, rel=2e-3)
+    assert values(table, "gradient_norm")[-1] == pytest.approx(gradient(point).norm().item(), 1e-4)
+
+
+@pytest.mark.parametrize("metric", ["redundancy", "pruning", "optimization"])
+def test_a_text_of_one_token_has_no_loss_and_a_nan_loss_is_named(metric):
+    model, ids = small_llama(), torch.randint(3, 50, (4, 6))
+    settings = {"steps": 2, "grid": 3, "eigenvalues": 1} if metric == "optimization" else {}
+
+    def measure(*batches):
+        return ls.measure(model, metric, batches=[{"input_ids": x} for x in batches], **settings)
+
+    assert measure(ids[:1, :1], ids)["value"].to_numpy() == pytest.approx(
+        measure(ids)["value"].to_numpy(), rel=1e-3, abs=1e-6, nan_ok=True
+    )
+    model.lm_head.weight.data[1] = torch.nan
+    with pytest.raises(InputError, match="NaN"):
+        measure(ids)
 
 
 ALL_FIVE = {

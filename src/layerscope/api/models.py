@@ -87,7 +87,7 @@ def rows(
                 layers=as_names(layers),
             )
             if number in chosen:
-                with torch.enable_grad():
+                with torch.inference_mode(False), torch.enable_grad():
                     found += measurement.of_model(chosen[number], previous)
         return found
 

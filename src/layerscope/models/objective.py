@@ -15,7 +15,7 @@ from layerscope.models.batches import Batch
 from layerscope.models.calling import first_tensor
 from layerscope.models.collecting import collect
 from layerscope.models.logits import logits_at, vocabulary_size
-from layerscope.models.measured_model import MeasuredModel
+from layerscope.models.measured_model import LONGEST_TEXT, MeasuredModel
 from layerscope.models.network import Layer, Network
 from layerscope.models.pooling import pool
 
@@ -33,6 +33,20 @@ class Objective:
     """Each sample's loss and accuracy, for a batch of these samples."""
     note: str
     vocabulary: int | None = None
+    fewest_tokens: int = 0
+    """A shorter text has no loss."""
+
+    @torch.no_grad()
+    def samples(self, count: int) -> Samples:
+        """The first samples that have a loss. That of the very first is checked."""
+        every = self.measured.samples
+        short = {row for row, text in enumerate(every.tokens) if len(text) < self.fewest_tokens}
+        every = every[[row for row in range(len(every)) if row not in short]] if short else every
+        if not (samples := every[:count].cut(LONGEST_TEXT)):
+            raise InputError(f"the {self.note} needs texts of {self.fewest_tokens} or more tokens.")
+        if not self.score(next(self.batches(samples[:1])), samples)[0].isfinite().all():
+            raise InputError(f"the {self.note} is NaN or infinite. Has the training diverged?")
+        return samples
 
     def batches(self, samples: Samples, budget: int | None = None) -> Iterator[Batch]:
         """Small enough that the logits of a large vocabulary fit in memory.
@@ -52,7 +66,11 @@ def objective(measured: MeasuredModel) -> Objective:
     is_own = is_users_own(network.model)
     if vocabulary and not (is_own and measured.samples.labels):
         return Objective(
-            measured, lambda batch, _: next_token(network, batch), "next-token loss", vocabulary
+            measured,
+            lambda batch, _: next_token(network, batch),
+            "next-token loss",
+            vocabulary,
+            fewest_tokens=2,
         )
     labels = set(measured.samples.labels or ())
     classes = list(measured.loaded.classes) or (_numbered_classes(measured) if is_own else [])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from layerscope.models.batches import Batch
-from layerscope.models.measured_model import LONGEST_TEXT, MeasuredModel
+from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.network import Layer
 from layerscope.models.objective import objective
 from layerscope.models.pooling import pool
@@ -36,8 +36,8 @@ class Scores(NamedTuple):
 class Removal:
     def __init__(self, measured: MeasuredModel, samples: int) -> None:
         self.measured, self.network = measured, measured.network
-        self.samples = measured.samples[:samples].cut(LONGEST_TEXT)
         self.objective = objective(measured)
+        self.samples = self.objective.samples(samples)
 
     @torch.no_grad()
     def across(self, pooling: str) -> dict[Layer, Across]:
@@ -64,12 +64,12 @@ class Removal:
         return {block: Across(*sides) for block, sides in found.items()}
 
     @torch.no_grad()
-    def scores(self, runs: Sequence[Run], stride: int = 1) -> dict[Run, Scores]:
+    def scores(self, runs: Sequence[Run], rows: list[int] | None = None) -> dict[Run, Scores]:
         """Of the whole model, and without each of these runs. They reuse its pass up to there.
 
-        With a `stride`, only every so many samples are scored.
+        With `rows`, only those samples are scored.
         """
-        samples, blocks = self.samples[::stride], self.network.blocks
+        samples, blocks = self.samples[rows] if rows else self.samples, self.network.blocks
         found: dict[Run, np.ndarray] = defaultdict(lambda: np.zeros((2, len(samples))))
 
         def score(run: Run, batch: Batch) -> None:

@@ -11,8 +11,9 @@ help.
     path_loss           on the straight line from the checkpoint before (`x` = 0) to this one (1)
     slice_loss          on a plane of two random, filter-normalised directions (Li et al., 2018)
 
-The model is in evaluation mode. Only the eigenvalues and the trace have intervals. Each checkpoint
-takes about forty Hessian-vector products. The metric follows section 7.4 of TGO-II.
+The model is in evaluation mode, and all its weights count, frozen ones too. Only the eigenvalues
+and the trace have intervals. Each checkpoint takes about forty Hessian-vector products. The metric
+follows section 7.4 of TGO-II.
 
 The eigenvalues come from the Lanczos process of the first random vector, which goes on until they
 converge. It keeps a copy of the parameters for each step in the temporary folder (`TMPDIR`): about
@@ -22,7 +23,7 @@ converge. It keeps a copy of the parameters for each step in the temporary folde
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ from layerscope.errors import InputError
 from layerscope.metrics.interface.declaration import AtLastCheckpoint, Figure, Metric, by_layer
 from layerscope.metrics.interface.view import Row, row
 from layerscope.models.lanczos import Lanczos, basis_file, dot
-from layerscope.models.measured_model import LONGEST_TEXT, MeasuredModel
+from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.objective import objective
 from layerscope.numerics.intervals import Estimate, mean_of
 
@@ -89,13 +90,14 @@ class Surface:
     """The mean loss of some samples, as a function of the model's parameters."""
 
     def __init__(self, measured: MeasuredModel, samples: int, batches: int) -> None:
-        size = min(samples, len(measured.samples)) // batches
-        if not size:
-            raise InputError(f"optimization: {batches} batches need at least as many samples.")
         self.measured, self.goal = measured, objective(measured)
-        self.whole = measured.samples[: batches * size].cut(LONGEST_TEXT)
-        self.parts = [self.whole[i * size : (i + 1) * size] for i in range(batches)]
-        self.parameters = list(measured.loaded.module.requires_grad_().parameters())
+        self.whole = self.goal.samples(samples)
+        if len(self.whole) < batches:
+            raise InputError(f"optimization: {batches} batches need at least as many samples.")
+        ends = np.arange(batches + 1) * len(self.whole) // batches
+        self.parts = [self.whole[start:end] for start, end in pairwise(ends)]
+        self.shares = np.diff(ends) / len(self.whole)
+        self.parameters = [each.requires_grad_() for each in weights_of(measured.loaded.module)]
         self.sizes = [parameter.numel() for parameter in self.parameters]
         self.bar = tqdm(desc="optimization", unit=" passes", delay=10, mininterval=2)
 
@@ -107,10 +109,6 @@ class Surface:
 
     def _derivatives(self, of: Any, **options: Any) -> Sequence[torch.Tensor]:
         return torch.autograd.grad(of, self.parameters, materialize_grads=True, **options)
-
-    def _pieces(self, vector: torch.Tensor) -> list[torch.Tensor]:
-        pieces = zip(vector.split(self.sizes), self.parameters, strict=True)
-        return [piece.view_as(parameter).to(parameter.dtype) for piece, parameter in pieces]
 
     def _add(self, derivatives: Sequence[torch.Tensor], total: torch.Tensor) -> None:
         for piece, derivative in zip(total.split(self.sizes), derivatives, strict=True):
@@ -128,7 +126,7 @@ class Surface:
     def add_hessian_times(
         self, vector: torch.Tensor, total: torch.Tensor, part: Samples | None = None
     ) -> None:
-        direction = self._pieces(vector)
+        direction = pieces_like(self.parameters, vector)
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
             for loss in self._losses(part or self.whole):
                 # Only the gradient's graph is needed, so its values are let go.
@@ -140,19 +138,36 @@ class Surface:
         return dot(vector, image)
 
     @torch.no_grad()
-    def loss_at(self, point: torch.Tensor) -> float:
-        home = [parameter.data for parameter in self.parameters]
+    def loss_with(self, tensors: Sequence[torch.Tensor], point: torch.Tensor) -> float:
+        """The loss if these tensors of the model held the values of this point."""
+        home = [tensor.data for tensor in tensors]
         try:
-            for parameter, values in zip(self.parameters, self._pieces(point), strict=True):
-                parameter.data = values
+            for tensor, values in zip(tensors, pieces_like(tensors, point), strict=True):
+                tensor.data = values
             return float(sum(self._losses(self.whole)))
         finally:
-            for parameter, values in zip(self.parameters, home, strict=True):
-                parameter.data = values
+            for tensor, values in zip(tensors, home, strict=True):
+                tensor.data = values
+
+
+def weights_of(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [each for each in module.parameters() if each.is_floating_point()]
+
+
+def state_of(module: torch.nn.Module) -> list[torch.Tensor]:
+    """The weights, and the stored buffers, such as the running statistics of a batch norm."""
+    stored = module.state_dict().keys()
+    buffers = (each for name, each in module.named_buffers() if name in stored)
+    return [*weights_of(module), *(each for each in buffers if each.is_floating_point())]
+
+
+def pieces_like(tensors: Sequence[torch.Tensor], vector: torch.Tensor) -> list[torch.Tensor]:
+    pieces = zip(vector.split([tensor.numel() for tensor in tensors]), tensors, strict=True)
+    return [piece.view_as(tensor).to(tensor.dtype) for piece, tensor in pieces]
 
 
 def flat(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors]).float()
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors]).float()
 
 
 def measure(
@@ -170,26 +185,27 @@ def measure(
     for each in (
         *gradients(surface),
         *hessian(surface, eigenvalues, probes, steps),
-        *landscape(surface, grid),
+        *(path(surface, measured.previous, grid) if measured.previous else ()),
+        *plane(surface, grid),
     ):
         yield each | {"note": each["note"] or surface.goal.note}
 
 
 def gradients(surface: Surface) -> Iterator[Row]:
-    count, size = len(surface.parts), len(surface.parts[0])
+    count = len(surface.parts)
     total, directions, small = surface.zeros(), surface.zeros(), 0.0
-    for part in surface.parts:
+    for part, share in zip(surface.parts, surface.shares.tolist(), strict=True):
         gradient = surface.gradient(part)
         square = dot(gradient, gradient)
-        total.add_(gradient, alpha=1 / count)
+        total.add_(gradient, alpha=share)
         directions += gradient.div_(square**0.5)
-        small += square / count
+        small += square * share
     pieces = zip(surface.parameters, total.split(surface.sizes), strict=True)
     squares = {id(parameter): dot(piece, piece) for parameter, piece in pieces}
     for block in surface.measured.blocks:
         yield row(
             "gradient_norm",
-            sum(squares[id(p)] for part in block.parts for p in part.module.parameters()) ** 0.5,
+            sum(squares[id(p)] for part in block.parts for p in weights_of(part.module)) ** 0.5,
             layer=block.name,
         )
     large = sum(squares.values())
@@ -199,7 +215,7 @@ def gradients(surface: Surface) -> Iterator[Row]:
         Estimate((dot(directions, directions) - count) / (count * (count - 1)), chance=0.0),
     )
     signal = (count * large - small) / (count - 1)
-    noise = (small - large) * size * count / (count - 1)
+    noise = (small - large) * len(surface.whole) / (count - 1)
     yield row(
         "noise_scale",
         noise / signal
@@ -214,8 +230,9 @@ def hessian(surface: Surface, eigenvalues: int, probes: int, steps: int) -> Iter
         first = start(0, basis)
         rules = [first.quadrature(steps)]
         for rank, vector in enumerate(first.largest(eigenvalues), 1):
-            along = [surface.curvature_along(vector, part) for part in surface.parts]
-            yield row("hessian_eigenvalue", mean_of(np.array(along)), rank=rank)
+            along = np.array([surface.curvature_along(vector, part) for part in surface.parts])
+            along += surface.shares @ along - along.mean()  # the parts may differ in size
+            yield row("hessian_eigenvalue", mean_of(along), rank=rank)
     del first, vector
     rules += [start(seed).quadrature(steps) for seed in range(1, probes)]
     yield row(
@@ -228,18 +245,16 @@ def hessian(surface: Surface, eigenvalues: int, probes: int, steps: int) -> Iter
         )
 
 
-def landscape(surface: Surface, grid: int) -> Iterator[Row]:
+def path(surface: Surface, previous: MeasuredModel, grid: int) -> Iterator[Row]:
+    state = state_of(surface.measured.loaded.module)
+    here, there = flat(state), flat(state_of(previous.loaded.module))
+    for x in np.linspace(0, 1, grid).tolist() if len(there) == len(here) else ():
+        point = there.where(there == here, there.lerp(here, x))  # a stored mask may be infinite
+        yield row("path_loss", surface.loss_with(state, point), x=x, checkpoint_b=previous.number)
+
+
+def plane(surface: Surface, grid: int) -> Iterator[Row]:
     parameters = [parameter.detach() for parameter in surface.parameters]
-    here, previous = flat(parameters), surface.measured.previous
-    there = flat(p.detach() for p in previous.loaded.module.parameters()) if previous else here[:0]
-    if previous and len(there) == len(here):
-        for x in np.linspace(0, 1, grid).tolist():
-            yield row(
-                "path_loss",
-                surface.loss_at(there.lerp(here, x)),
-                x=x,
-                checkpoint_b=previous.number,
-            )
     generator = torch.Generator().manual_seed(0)
 
     def direction(weight: torch.Tensor) -> torch.Tensor:
@@ -249,7 +264,7 @@ def landscape(surface: Surface, grid: int) -> Iterator[Row]:
         return noise * weight.flatten(1).norm(dim=1, keepdim=True) / noise.norm(dim=1, keepdim=True)
 
     first, second = (flat(map(direction, parameters)) for _ in range(2))
-    point = torch.empty_like(here)
+    here, point = flat(parameters), surface.zeros()
     for x, y in product(np.linspace(-SLICE_RADIUS, SLICE_RADIUS, grid).tolist(), repeat=2):
         torch.add(here, first, alpha=x, out=point).add_(second, alpha=y)
-        yield row("slice_loss", surface.loss_at(point), x=x, y=y)
+        yield row("slice_loss", surface.loss_with(surface.parameters, point), x=x, y=y)

@@ -20,14 +20,20 @@ def answers(table: pd.DataFrame) -> Iterator[Answer]:
             detail = f"The seeds have no run of {int(length)} on all their shortlists."
             yield answer(question, "", f"{detail} Raise `shortlist`.")
             continue
-        (text, ties), numbers = found.choice(), found.held_out()
+        possible = of(last, "angular_distance").query("blocks == @length")["layer_a"].nunique()
+        is_shortlist = possible > len(found.names)
+        # A shortlist may be all tied while the runs outside it cost far more.
+        text, ties = (found.names[found.best], found.ties()) if is_shortlist else found.choice()
+        numbers = found.held_out()
         best = found.seeds[0].iloc[found.best]
         detail = (
             f"Removing {found.names[found.best]} ({best['modules'].replace(' ', ', ')}) changes "
             f"the {best['note'].split(';')[0]} by {with_interval(*numbers)}."
         )
         detail += " No other run clearly costs more." if text == ALL_TIED else found.caveats(ties)
-        possible = of(last, "angular_distance").query("blocks == @length")["layer_a"].nunique()
-        if possible > len(found.names):
-            detail += f" The loss was measured for {len(found.names)} of {possible} runs."
+        if is_shortlist:
+            detail += (
+                f" The loss was measured for the {len(found.names)} most promising of {possible} "
+                "runs, so others may tie too."
+            )
         yield answer(question, text, detail, *numbers, ties=ties)
