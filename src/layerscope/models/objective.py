@@ -33,17 +33,19 @@ class Objective:
     """Each sample's loss and accuracy, for a batch of these samples."""
     note: str
     vocabulary: int | None = None
-    fewest_tokens: int = 0
-    """A shorter text has no loss."""
+    is_per_token: bool = False
+    """Whether a text's loss is a mean over its tokens after the first."""
 
     @torch.no_grad()
     def samples(self, count: int) -> Samples:
         """The first samples that have a loss. That of the very first is checked."""
         every = self.measured.samples
-        short = {row for row, text in enumerate(every.tokens) if len(text) < self.fewest_tokens}
+        short = {
+            row for row, text in enumerate(every.tokens) if self.is_per_token and len(text) < 2
+        }
         every = every[[row for row in range(len(every)) if row not in short]] if short else every
         if not (samples := every[:count].cut(LONGEST_TEXT)):
-            raise InputError(f"the {self.note} needs texts of {self.fewest_tokens} or more tokens.")
+            raise InputError(f"the {self.note} needs texts of at least two tokens.")
         if not self.score(next(self.batches(samples[:1])), samples)[0].isfinite().all():
             raise InputError(f"the {self.note} is NaN or infinite. Has the training diverged?")
         return samples
@@ -70,7 +72,7 @@ def objective(measured: MeasuredModel) -> Objective:
             lambda batch, _: next_token(network, batch),
             "next-token loss",
             vocabulary,
-            fewest_tokens=2,
+            is_per_token=True,
         )
     labels = set(measured.samples.labels or ())
     classes = list(measured.loaded.classes) or (_numbered_classes(measured) if is_own else [])

@@ -7,9 +7,9 @@ it (Gromov et al., 2024). It is taken at the last real token of a causal model, 
 token, or else at the mean token. It finds good short runs, but misses long ones.
 
 In a model of more than 12 blocks, only `shortlist` runs of each length are measured on all samples.
-Every run is first tried on a random thirty-second of them, and at least four. The cheapest, and
-those with the least angular distance, are tried again on an eighth, and at least eight. The
-cheapest of these form the shortlist.
+Every run is first tried on a few random samples: a thirty-second of them for a next-token loss, and
+an eighth for a label's loss, which is noisier. The cheapest runs, and those with the least angular
+distance, are tried again on four times as many, and the cheapest of these form the shortlist.
 
 The column `blocks` gives a run's length, and `modules` the paths of its blocks in the model. A
 block that changes its input's shape is in no run.
@@ -92,9 +92,9 @@ def shortlisted(removal: Removal, distances: dict[Run, np.ndarray], count: int) 
     def losses(runs: list[Run], size: int) -> dict[Run, np.ndarray]:
         return {run: each.loss for run, each in removal.scores(runs, order[:size]).items() if run}
 
-    likely = least(losses(list(distances), max(len(order) // 32, 4)), 2 * count)
-    likely = list(dict.fromkeys(likely + least(distances, count)))
-    return least(losses(likely, max(len(order) // 8, 8)), count)
+    few = len(order) // (32 if removal.objective.is_per_token else 8)
+    likely = least(losses(list(distances), max(few, 4)), 2 * count) + least(distances, count)
+    return least(losses(list(dict.fromkeys(likely)), max(4 * few, 8)), count)
 
 
 def least(values: dict[Run, np.ndarray], count: int) -> list[Run]:
