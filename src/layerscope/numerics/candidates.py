@@ -41,12 +41,12 @@ def least_bounds(y: Array, norms: Array, k: int) -> tuple[np.ndarray, np.ndarray
     """
     xp, count = namespace(y), len(y)
     size = max(TILE if xp is np else GPU_TILE, 4 * k + 4)
-    tiles = 1 if count <= size else 2 * max(math.ceil(count / size / 2), 2)  # even, for threads
+    if count <= size:
+        return _within(y, norms, k, slice(0, count))
+    tiles = 2 * max(math.ceil(count / size / 2), 2)  # even, for threads
     parts = [slice(*ends) for ends in pairwise(np.arange(tiles + 1) * count // tiles)]
     within = side_by_side(partial(_within, y, norms, k), parts, y[:size])
     values, columns = map(np.concatenate, zip(*within, strict=True))
-    if tiles == 1:
-        return values, columns
     extended = xp.column_stack([y, norms, xp.ones_like(norms)])
     half, done = tiles // 2, 0
     while done < half:
