@@ -1,6 +1,11 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
+# The hub's client, httpx2 2.19, fails on a timeout of more than 24 days. A day is as good.
+ifdef HF_HUB_ETAG_TIMEOUT
+export HF_HUB_ETAG_TIMEOUT := $(shell echo $$(($(HF_HUB_ETAG_TIMEOUT) < 86400 ? $(HF_HUB_ETAG_TIMEOUT) : 86400)))
+endif
+
 .PHONY: run test lint docs bench test-models test-calibration test-conda test-install test-slurm test-kills
 
 run: .venv/.base  ## the default study; add options with ARGS="..."

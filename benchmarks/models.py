@@ -106,7 +106,7 @@ def language():
             inputs = [batch.inputs for each in sets for batch in reading.batches(each)]
             poolings = ["span"] if probe.marks else ["mean", "last"]
             bare = cost(lambda: forward(model, inputs), 10)
-            ours = cost(lambda: [reading.activations(s, poolings, True, "") for s in sets], 10)
+            ours = cost(lambda: reading.activations(probe, poolings, True), 10)
             against(
                 f"{name}, {'the task and its controls' if probe.marks else '120 texts'}: the pass",
                 ours,

@@ -26,6 +26,7 @@ from support import (
 import layerscope as ls
 from layerscope.errors import InputError
 
+pytestmark = pytest.mark.xdist_group("actions")  # groups start first, and these tests are long
 SEEDS = range(int(os.environ.get("LAYERSCOPE_SEQUENCES", 3)))
 IDS = np.array([f"s{i}" for i in range(30)])
 
