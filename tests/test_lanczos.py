@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from layerscope.models.lanczos import Lanczos, basis_file, dot
+from layerscope.models.lanczos import Lanczos, VectorFile, dot
 
 SPECTRA = {
     "one far above the rest": np.r_[1e4, 30, 20, np.linspace(-1, 1, 197)],
@@ -29,10 +29,11 @@ def process(spectrum, basis=None, seed=0):
 def test_the_largest_eigenvalues_are_found_once_each(name, in_memory, monkeypatch):
     monkeypatch.setattr("layerscope.models.lanczos.MOST_BYTES_IN_MEMORY", in_memory)
     monkeypatch.setattr("layerscope.models.lanczos.PIECE", 64)
-    with basis_file() as basis:
+    with VectorFile() as basis:
         matrix, lanczos = process(SPECTRA[name], basis)
         lanczos.quadrature(12)
-        vectors = torch.stack([each.clone() for each in lanczos.largest(3)])
+        lanczos.store_eigenvectors(3)
+        vectors = torch.stack([each.clone() for each in basis.each_in(torch.zeros(len(matrix)))])
     expected = np.diag(np.sort(SPECTRA[name])[::-1][:3])
     np.testing.assert_allclose(vectors @ vectors.T, np.eye(3), atol=1e-4)
     np.testing.assert_allclose(vectors @ matrix @ vectors.T, expected, rtol=1e-3, atol=5e-3)

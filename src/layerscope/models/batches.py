@@ -16,6 +16,8 @@ from layerscope.models.preprocess import normalised
 CPU_TOKENS = 2048
 """Tokens per batch. More than this no longer fits a CPU's caches, and runs slower."""
 GPU_TOKENS = 16384
+OVERHEAD = 1 / 32
+"""However few its tokens, a pass costs about this share of one on a full batch."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ def batches(
 
     `budget` is the most tokens in a batch, whatever its `size`.
     """
-    usual = min(GPU_TOKENS if like.is_cuda else CPU_TOKENS, budget or GPU_TOKENS)
+    usual = min(_full(like.device), budget or GPU_TOKENS)
     if samples.tokens:
         yield from _text_batches(samples, like.device, size, usual, bool(budget))
         return
@@ -155,10 +157,8 @@ def _text_batches(
     order = np.argsort([-len(sequence) for sequence in samples.tokens], kind="stable")
     marks = np.array(samples.marks).reshape(-1, 3)
     while len(order):
-        longest = len(samples.tokens[order[0]])
-        alike = sum(
-            len(samples.tokens[i]) >= 0.85 * longest - 2 for i in order[: max(budget // longest, 1)]
-        )
+        fitting = order[: max(budget // len(samples.tokens[order[0]]), 1)]
+        alike = _worth_padding([len(samples.tokens[i]) for i in fitting], device)
         rows, order = np.split(order, [min(size or alike, alike) if is_firm else size or alike])
         inputs = {}
         for half, every in (("", samples.tokens), ("decoder_", samples.decoder_tokens)):
@@ -176,3 +176,15 @@ def _text_batches(
             marks[which, 2],
             (torch.tensor(row, device=device), torch.tensor(marks[which, 1], device=device)),
         )
+
+
+def _worth_padding(lengths: Sequence[int], device: torch.device) -> int:
+    """How many of these falling lengths to pad to the first, before another pass is cheaper."""
+    padding, count = lengths[0] - np.array(lengths), len(lengths)
+    while (saved := padding[:count] * np.arange(count, 0, -1)).max() > OVERHEAD * _full(device):
+        count = int(saved.argmax())
+    return count
+
+
+def _full(device: torch.device) -> int:
+    return GPU_TOKENS if device.type == "cuda" else CPU_TOKENS

@@ -4,7 +4,6 @@ A vector is as large as a model, so the work is done in place, on two of them.
 """
 
 from collections.abc import Callable, Iterator
-from os import SEEK_END
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
@@ -32,8 +31,46 @@ def dot(a: Tensor, b: Tensor) -> float:
     return float(torch.stack([(x * y).sum() for x, y in pieces]).sum())
 
 
-def basis_file() -> SpooledTemporaryFile[bytes]:
-    return SpooledTemporaryFile(MOST_BYTES_IN_MEMORY)
+class VectorFile(SpooledTemporaryFile[bytes]):
+    """Vectors of one size in the temporary folder. They are read a piece at a time."""
+
+    def __init__(self) -> None:
+        super().__init__(MOST_BYTES_IN_MEMORY)
+        self.count = 0
+
+    def append(self, vector: Tensor) -> None:
+        self.seek(self.count * vector.nbytes)
+        for piece in vector.split(PIECE):
+            self.write(piece.cpu().numpy().data)
+        self.count += 1
+
+    def beside(self, number: int, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each piece of this vector, with the same piece of the stored one of that number."""
+        self.seek(number * vector.nbytes)
+        buffer = torch.empty(min(PIECE, len(vector)))
+        for piece in vector.split(PIECE):
+            self.readinto(buffer[: len(piece)].numpy())
+            yield piece, buffer[: len(piece)].to(vector.device)
+
+    def each_in(self, vector: Tensor) -> Iterator[Tensor]:
+        """The stored vectors in turn. Each is read into this one."""
+        for number in range(self.count):
+            for piece, stored in self.beside(number, vector):
+                piece.copy_(stored)
+            yield vector
+
+    def combine(self, weights: Tensor, size: int) -> None:
+        """Replace the vectors by fewer: the sums that the rows of `weights` give."""
+        for start in range(0, size, PIECE):
+            pieces = torch.empty(self.count, min(PIECE, size - start))
+            places = [(number * size + start) * pieces.itemsize for number in range(self.count)]
+            for place, piece in zip(places, pieces, strict=True):
+                self.seek(place)
+                self.readinto(piece.numpy())
+            for place, piece in zip(places, weights @ pieces, strict=False):
+                self.seek(place)
+                self.write(piece.numpy().data)
+        self.count = len(weights)
 
 
 class Lanczos:
@@ -48,7 +85,7 @@ class Lanczos:
         add_product: AddProduct,
         zeros: Callable[[], Tensor],
         seed: int,
-        basis: SpooledTemporaryFile[bytes] | None = None,
+        basis: VectorFile | None = None,
     ) -> None:
         self.add_product, self.basis, self.before = add_product, basis, zeros()
         self.size, self.generator = len(self.before), torch.Generator().manual_seed(seed)
@@ -67,24 +104,17 @@ class Lanczos:
         nodes, vectors = self._ritz_pairs()
         return nodes, vectors[0] ** 2
 
-    def largest(self, count: int) -> Iterator[Tensor]:
-        """The eigenvectors of the largest eigenvalues, in falling order. This ends the process.
-
-        Each is overwritten by the next.
-        """
+    def store_eigenvectors(self, count: int) -> None:
+        """Replace the basis by those of the largest eigenvalues, in falling order. This ends the
+        process."""
+        assert self.basis
         while len(self.diagonal) < self.size and not self._has_converged(count):
             self._step()
-        del self.before
-        for weights in self._ritz_pairs()[1].T[:count]:
-            self.vector.zero_()
-            for step, weight in enumerate(weights):
-                self._add_stored(step, weight, self.vector)
-            yield self.vector
+        self.basis.combine(torch.tensor(self._ritz_pairs()[1].T[:count].astype("f")), self.size)
 
     def _step(self) -> None:
         if self.basis:
-            self.basis.seek(0, SEEK_END)
-            self.basis.write(self.vector.cpu().numpy().data)
+            self.basis.append(self.vector)
         image = self.before.mul_(-self.beside[-1])
         self.add_product(self.vector, image)
         self.diagonal.append(dot(image, self.vector))
@@ -98,26 +128,15 @@ class Lanczos:
 
     def _orthonormalise(self, vector: Tensor) -> float:
         length = dot(vector, vector) ** 0.5
-        for step in range(len(self.diagonal) if self.basis else 0):
-            overlap = sum(dot(*pieces) for pieces in self._beside_stored(step, vector))
-            if abs(overlap) > ORTHOGONAL * length:
-                self._add_stored(step, -overlap, vector)
-                length = dot(vector, vector) ** 0.5
+        if basis := self.basis:
+            for step in range(basis.count):
+                overlap = sum(dot(*pieces) for pieces in basis.beside(step, vector))
+                if abs(overlap) > ORTHOGONAL * length:
+                    for piece, stored in basis.beside(step, vector):
+                        piece.sub_(stored, alpha=overlap)
+                    length = dot(vector, vector) ** 0.5
         vector /= length or 1.0
         return length
-
-    def _add_stored(self, step: int, weight: float, vector: Tensor) -> None:
-        for piece, stored in self._beside_stored(step, vector):
-            piece.add_(stored, alpha=weight)
-
-    def _beside_stored(self, step: int, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each piece of this vector, with the same piece of the basis vector of that step."""
-        assert self.basis
-        self.basis.seek(step * vector.nbytes)
-        buffer = torch.empty(min(PIECE, self.size))
-        for piece in vector.split(PIECE):
-            self.basis.readinto(buffer[: len(piece)].numpy())
-            yield piece, buffer[: len(piece)].to(vector.device)
 
     def _signs(self) -> Tensor:
         ones = torch.randint(2, (self.size,), generator=self.generator, dtype=torch.int8)

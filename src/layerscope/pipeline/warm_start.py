@@ -31,6 +31,9 @@ ADDRESS = "LAYERSCOPE_WARM_START"
 ACCEPTED = b"+"
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
 """A process that has started threads cannot be forked safely."""
+ALLOCATOR = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
+"""glibc's caches of small blocks keep freed tensors from merging, which can waste a gigabyte. Huge
+pages make large tensors quicker to reach. Both can be set only as a process starts."""
 _servers: list[subprocess.Popen[bytes]] = []
 
 
@@ -40,7 +43,8 @@ def start_server(modules: Sequence[str]) -> None:
         listener.bind("")  # Linux picks a name, which is no file and so is never left behind
         listener.listen()
         command = [sys.executable, "-P", "-m", __name__, str(listener.fileno()), *modules]
-        options: Any = {"pass_fds": [listener.fileno()], "env": os.environ | ONE_THREAD}
+        environment = {"GLIBC_TUNABLES": ALLOCATOR} | os.environ | ONE_THREAD
+        options: Any = {"pass_fds": [listener.fileno()], "env": environment}
         _servers.append(subprocess.Popen(command, stdin=subprocess.PIPE, **options))
         os.environ[ADDRESS] = listener.getsockname()[1:].decode()
 

@@ -12,34 +12,28 @@ help.
     slice_loss          on a plane of two random, filter-normalised directions (Li et al., 2018)
 
 The model is in evaluation mode, and all its weights count, frozen ones too. Only the eigenvalues
-and the trace have intervals. Each checkpoint takes about forty Hessian-vector products. The metric
+and the trace have intervals. Each checkpoint takes about thirty Hessian-vector products. The metric
 follows section 7.4 of TGO-II.
 
 The eigenvalues come from the Lanczos process of the first random vector, which goes on until they
 converge. It keeps a copy of the parameters for each step in the temporary folder (`TMPDIR`): about
-10 GB for GPT-2. An eigenvalue that is exactly repeated may be listed once.
+7 GB for GPT-2. An eigenvalue that is exactly repeated may be listed once.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from itertools import pairwise, product
-from typing import Any
+from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 import torch
 from pydantic import Field
-from torch.autograd.graph import get_gradient_edge
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from tqdm import tqdm
 
-from layerscope.data.samples import Samples
 from layerscope.errors import InputError
 from layerscope.metrics.interface.declaration import AtLastCheckpoint, Figure, Metric, by_layer
 from layerscope.metrics.interface.view import Row, row
-from layerscope.models.lanczos import Lanczos, basis_file, dot
+from layerscope.models.lanczos import Lanczos, VectorFile, dot
+from layerscope.models.loss_surface import Surface, flat, state_of, weights_of
 from layerscope.models.measured_model import MeasuredModel
-from layerscope.models.objective import objective
 from layerscope.numerics.intervals import Estimate, mean_of
 
 
@@ -81,93 +75,7 @@ METRIC = Metric(
     checks=("loss",),
 )
 
-TOKENS_PER_BATCH = 1024
-"""A second derivative holds several times the memory of a forward pass."""
 SLICE_RADIUS = 0.5
-
-
-class Surface:
-    """The mean loss of some samples, as a function of the model's parameters."""
-
-    def __init__(self, measured: MeasuredModel, samples: int, batches: int) -> None:
-        self.measured, self.goal = measured, objective(measured)
-        self.whole = self.goal.samples(samples)
-        if len(self.whole) < batches:
-            raise InputError(f"optimization: {batches} batches need at least as many samples.")
-        ends = np.arange(batches + 1) * len(self.whole) // batches
-        self.parts = [self.whole[start:end] for start, end in pairwise(ends)]
-        self.shares = np.diff(ends) / len(self.whole)
-        self.parameters = [each.requires_grad_() for each in weights_of(measured.loaded.module)]
-        self.sizes = [parameter.numel() for parameter in self.parameters]
-        self.bar = tqdm(desc="optimization", unit=" passes", delay=10, mininterval=2)
-
-    def _losses(self, samples: Samples) -> Iterator[torch.Tensor]:
-        budget = TOKENS_PER_BATCH * (8 if self.parameters[0].is_cuda else 1)
-        for batch in self.goal.batches(samples, budget):
-            yield self.goal.score(batch, samples)[0].sum() / len(samples)
-            self.bar.update()
-
-    def _derivatives(self, of: Any, **options: Any) -> Sequence[torch.Tensor]:
-        return torch.autograd.grad(of, self.parameters, materialize_grads=True, **options)
-
-    def _add(self, derivatives: Sequence[torch.Tensor], total: torch.Tensor) -> None:
-        for piece, derivative in zip(total.split(self.sizes), derivatives, strict=True):
-            piece.view_as(derivative).add_(derivative)
-
-    def zeros(self) -> torch.Tensor:
-        return torch.zeros(sum(self.sizes), device=self.measured.device)
-
-    def gradient(self, part: Samples) -> torch.Tensor:
-        total = self.zeros()
-        for loss in self._losses(part):
-            self._add(self._derivatives(loss), total)
-        return total
-
-    def add_hessian_times(
-        self, vector: torch.Tensor, total: torch.Tensor, part: Samples | None = None
-    ) -> None:
-        direction = pieces_like(self.parameters, vector)
-        with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
-            for loss in self._losses(part or self.whole):
-                # Only the gradient's graph is needed, so its values are let go.
-                edges = list(map(get_gradient_edge, self._derivatives(loss, create_graph=True)))
-                self._add(self._derivatives(edges, grad_outputs=direction), total)
-
-    def curvature_along(self, vector: torch.Tensor, part: Samples) -> float:
-        self.add_hessian_times(vector, image := self.zeros(), part)
-        return dot(vector, image)
-
-    @torch.no_grad()
-    def loss_with(self, tensors: Sequence[torch.Tensor], point: torch.Tensor) -> float:
-        """The loss if these tensors of the model held the values of this point."""
-        home = [tensor.data for tensor in tensors]
-        try:
-            for tensor, values in zip(tensors, pieces_like(tensors, point), strict=True):
-                tensor.data = values
-            return float(sum(self._losses(self.whole)))
-        finally:
-            for tensor, values in zip(tensors, home, strict=True):
-                tensor.data = values
-
-
-def weights_of(module: torch.nn.Module) -> list[torch.Tensor]:
-    return [each for each in module.parameters() if each.is_floating_point()]
-
-
-def state_of(module: torch.nn.Module) -> list[torch.Tensor]:
-    """The weights, and the stored buffers, such as the running statistics of a batch norm."""
-    stored = module.state_dict().keys()
-    buffers = (each for name, each in module.named_buffers() if name in stored)
-    return [*weights_of(module), *(each for each in buffers if each.is_floating_point())]
-
-
-def pieces_like(tensors: Sequence[torch.Tensor], vector: torch.Tensor) -> list[torch.Tensor]:
-    pieces = zip(vector.split([tensor.numel() for tensor in tensors]), tensors, strict=True)
-    return [piece.view_as(tensor).to(tensor.dtype) for piece, tensor in pieces]
-
-
-def flat(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors]).float()
 
 
 def measure(
@@ -225,16 +133,20 @@ def gradients(surface: Surface) -> Iterator[Row]:
 
 
 def hessian(surface: Surface, eigenvalues: int, probes: int, steps: int) -> Iterator[Row]:
-    size, start = sum(surface.sizes), partial(Lanczos, surface.add_hessian_times, surface.zeros)
-    with basis_file() as basis:
-        first = start(0, basis)
-        rules = [first.quadrature(steps)]
-        for rank, vector in enumerate(first.largest(eigenvalues), 1):
-            along = np.array([surface.curvature_along(vector, part) for part in surface.parts])
-            along += surface.shares @ along - along.mean()  # the parts may differ in size
-            yield row("hessian_eigenvalue", mean_of(along), rank=rank)
-    del first, vector
-    rules += [start(seed).quadrature(steps) for seed in range(1, probes)]
+    size, add_product = sum(surface.sizes), surface.hessian(surface.whole)
+    rules = [
+        Lanczos(add_product, surface.zeros, seed).quadrature(steps) for seed in range(1, probes)
+    ]
+    with VectorFile() as basis:
+        first = Lanczos(add_product, surface.zeros, 0, basis)
+        rules.insert(0, first.quadrature(steps))
+        first.store_eigenvectors(eigenvalues)
+        del first, add_product
+        vector = surface.zeros()
+        by_part = [surface.curvatures(basis.each_in(vector), part) for part in surface.parts]
+    for rank, along in enumerate(np.transpose(by_part), 1):
+        along += surface.shares @ along - along.mean()  # the parts may differ in size
+        yield row("hessian_eigenvalue", mean_of(along), rank=rank)
     yield row(
         "hessian_trace", mean_of(np.array([size * nodes @ weights for nodes, weights in rules]))
     )

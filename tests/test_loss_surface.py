@@ -1,0 +1,82 @@
+"""Products with the Hessian, against PyTorch's forward-mode derivative of a plain loss."""
+
+import numpy as np
+import pytest
+import torch
+from support import small_llama
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from layerscope.data.samples import Samples
+from layerscope.metrics.model import optimization
+from layerscope.models import loss_surface
+from layerscope.models.loading import Loaded
+from layerscope.models.measured_model import MeasuredModel
+
+LENGTHS = [40, 3, 5, 38, 4, 2, 6, 3]
+TEXTS = [np.random.default_rng(i).integers(3, 50, size).tolist() for i, size in enumerate(LENGTHS)]
+
+
+@pytest.fixture(params=[1024, 50], ids=["one kept graph", "a graph for each product"])
+def measured(request, monkeypatch):
+    monkeypatch.setattr(loss_surface, "TOKENS_PER_BATCH", request.param)
+    model = small_llama(tie_word_embeddings=True, initializer_range=0.2).eval()
+    model.unused = torch.nn.Parameter(torch.ones(3))
+    samples = Samples(list("abcdefgh"), None, tokens=TEXTS)
+    return MeasuredModel(lambda: Loaded(model, True, [], False), samples, None)
+
+
+def hessian_times(model, texts, vector):
+    named = {name: each.detach() for name, each in model.named_parameters()}
+
+    def loss(flat):
+        pieces = zip(named.items(), flat.split([p.numel() for p in named.values()]), strict=True)
+        state = {name: piece.view_as(p) for (name, p), piece in pieces}
+        return sum(
+            F.cross_entropy(torch.func.functional_call(model, state, x[None]).logits[0, :-1], x[1:])
+            for x in map(torch.tensor, texts)
+        ) / len(texts)
+
+    with sdpa_kernel(SDPBackend.MATH):
+        point = torch.cat([each.flatten() for each in named.values()])
+        return torch.func.jvp(torch.func.grad(loss), (point,), (vector,))[1]
+
+
+def test_repeated_products_with_tied_and_unused_weights(measured):
+    surface, model = loss_surface.Surface(measured, 8, 2), measured.loaded.module
+    add_product = surface.hessian(surface.whole)
+    for vector in torch.randn(3, sum(surface.sizes), generator=torch.Generator().manual_seed(0)):
+        add_product(vector, found := surface.zeros())
+        wanted = hessian_times(model, TEXTS, vector)
+        assert (found - wanted).norm() < 1e-4 * wanted.norm()
+    assert all(each.grad is None and not each._backward_hooks for each in model.parameters())
+
+
+def test_a_sparse_embedding_has_the_product_of_a_dense_one(measured):
+    surface, found = loss_surface.Surface(measured, 8, 2), []
+    model, vector = measured.loaded.module, torch.ones(sum(surface.sizes))
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    for model.model.embed_tokens.sparse in (False, True):
+        found.append(surface.zeros())
+        surface.hessian(surface.whole)(vector, found[-1])
+    assert (found[0] - found[1]).norm() < 1e-5 * found[0].norm()
+
+
+def test_each_eigenvalues_interval_is_its_spread_over_the_batches(measured, monkeypatch):
+    vectors, curvatures = [], loss_surface.Surface.curvatures
+
+    def watched(self, each, part):
+        vectors[:] = [vector.clone() for vector in each]
+        return curvatures(self, vectors, part)
+
+    monkeypatch.setattr(loss_surface.Surface, "curvatures", watched)
+    rows = list(optimization.hessian(loss_surface.Surface(measured, 8, 2), 2, 2, 3))
+    assert len(vectors) == 2
+    for vector, row in zip(vectors, rows, strict=False):
+        a, b = (
+            float(vector @ hessian_times(measured.loaded.module, half, vector))
+            for half in (TEXTS[:4], TEXTS[4:])
+        )
+        assert row["value"] == pytest.approx((a + b) / 2, rel=1e-3)
+        student = 12.706  # the 97.5% quantile at one degree of freedom
+        assert row["high"] - row["value"] == pytest.approx(student * abs(a - b) / 2, rel=1e-2)
