@@ -16,6 +16,7 @@ from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
 from huggingface_hub.utils import enable_progress_bars
 from PIL import Image
 from safetensors import SafetensorError
+from transformers.activations import NewGELUActivation
 
 from layerscope.data.tokenising import Reader
 from layerscope.errors import InputError
@@ -85,7 +86,19 @@ def load(spec: Model, checkpoint: Checkpoint, devices: list[torch.device]) -> tu
     prefix = "" if headless(model) is model else f"{model.base_model_prefix}."
     backbone = [key for key in lacking if key.startswith(prefix) and not re.search(UNUSED, key)]
     require_backbone(path or spec.hf, backbone, [])
+    if spec.dtype == "float32" and not spec.device_map:
+        _fuse_activations(model)
     return model, bool(prefix) and not lacking
+
+
+def _fuse_activations(model: torch.nn.Module) -> None:
+    """GPT-2 and its kin write out GELU in eight operations, whose results autograd has to keep.
+
+    PyTorch's one operation is the same function. Below float32, it would round differently.
+    """
+    for name, module in list(model.named_modules()):
+        if type(module) is NewGELUActivation:
+            model.set_submodule(name, torch.nn.GELU("tanh"))
 
 
 def _placement(spec: Model, devices: list[torch.device]) -> dict[str, Any]:
