@@ -39,8 +39,10 @@ $(BIN)/pip:
 
 .venv/.base: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet -e .
+	@$(BIN)/python -m compileall -q src
 	@touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[$*]"
+	$(BIN)/python -m compileall -q src
 	touch $@ .venv/.base

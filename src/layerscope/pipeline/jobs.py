@@ -1,6 +1,7 @@
 """Running a stage as a job: its log, and one clear message when it fails."""
 
 import errno
+import gc
 import io
 import sys
 import traceback
@@ -105,7 +106,9 @@ def run(job: Job, log: str, memory_mb: int | None = None, gpus: int = 0) -> None
     from pydantic import validate_call  # a script that hands its job over never needs it
 
     events.send_progress_of(job.output)
+    gc.disable()  # it would only slow the imports down
     stage = getattr(import_module(f"layerscope.pipeline.stages.{job.stage}"), job.stage)
+    gc.enable()
     offered = {"code": job.code, "memory_mb": memory_mb}
     taken = {name: offered[name] for name in offered.keys() & signature(stage).parameters.keys()}
     output = _LoggedOutput(Path(log), Path(log).parent.name)

@@ -19,6 +19,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -59,7 +60,7 @@ def run(job: jobs.Job, log: str, memory_mb: int | None, gpus: int) -> None:
         if not (job.runs_users_code or gpus) and _hand_over(connection, arguments):
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the fork too
             status = connection.recv(1)
-            sys.exit(status[0] if status else 1)
+            os._exit(status[0] if status else 1)  # there is nothing to tidy
     jobs.run(*arguments)
 
 
@@ -138,6 +139,8 @@ def _adopt(environment: dict[str, str]) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     tempfile.tempdir = None
     gc.enable()
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False  # they clean up after the server's imports, which is slow
     if threads() > 1:
         from threadpoolctl import threadpool_limits
 

@@ -1,6 +1,7 @@
 """What the Snakefile does once the jobs have ended."""
 
 import shutil
+import threading
 import time
 from contextlib import suppress
 
@@ -15,11 +16,13 @@ LOGS = RESULTS / "logs"
 
 
 def after_success(launch: Launch) -> None:
+    _cancel_timers()
     if str(PAGE) in launch.running:
         events.say("done", f"Done. Open {PAGE.resolve()}")
 
 
 def after_failure(launch: Launch) -> None:
+    _cancel_timers()
     # On a disk without room, the logs cannot say so.
     full = shutil.disk_usage(".").free < 2**20
     causes = [f"this folder: {jobs.DISK_FULL}"] if full else jobs.failures(LOGS, STARTED)
@@ -34,6 +37,13 @@ def after_failure(launch: Launch) -> None:
         events.say("error", f"What did not fail is in {PAGE.resolve()}")
     elif PAGE.exists():
         events.say("error", f"{PAGE} is from an earlier run.")
+
+
+def _cancel_timers() -> None:
+    """Python would wait up to a second for those that the scheduler has left running."""
+    for thread in threading.enumerate():
+        if isinstance(thread, threading.Timer) and "snakemake" in thread.function.__module__:
+            thread.cancel()
 
 
 def _report_the_rest(plan: StudyPlan, causes: list[str]) -> bool:

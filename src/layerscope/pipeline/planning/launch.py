@@ -1,5 +1,7 @@
 """What the Snakefile does before Snakemake builds its graph, and before the first job starts."""
 
+import atexit
+import gc
 import logging
 import os
 import re
@@ -113,6 +115,7 @@ def start(
     default: Path, files: list[Path], overrides: dict[str, Any], is_launcher: bool, dry_run: bool
 ) -> Launch:
     """Read and check the config. A mistake ends the process with one message."""
+    atexit.register(gc.freeze)  # or Python ends by searching every object for cycles
     try:
         launch = Launch(StudyPlan(load_study(default, files, overrides)), is_launcher)
         if not is_launcher:
