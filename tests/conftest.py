@@ -6,6 +6,8 @@ import pytest
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each use every core only slow one another
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # Snakemake gives its jobs more. Their idle threads must sleep, and not spin on a shared core.
+    os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
 from hypothesis import settings
 

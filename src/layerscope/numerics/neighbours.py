@@ -19,7 +19,7 @@ from layerscope.numerics.arrays import (
 )
 from layerscope.numerics.candidates import least_bounds, shrunk_norms
 
-GATHER = 2**16
+GATHER = 2**18
 
 
 def first_equal(x: Array) -> np.ndarray:
