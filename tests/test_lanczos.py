@@ -33,7 +33,9 @@ def test_the_largest_eigenvalues_are_found_once_each(name, in_memory, monkeypatc
         matrix, lanczos = process(SPECTRA[name], basis)
         lanczos.quadrature(12)
         lanczos.store_eigenvectors(3)
-        vectors = torch.stack([each.clone() for each in basis.each_in(torch.zeros(len(matrix)))])
+        vectors = torch.stack(
+            [each.clone() for each in basis.read_each_into(torch.zeros(len(matrix)))]
+        )
     expected = np.diag(np.sort(SPECTRA[name])[::-1][:3])
     np.testing.assert_allclose(vectors @ vectors.T, np.eye(3), atol=1e-4)
     np.testing.assert_allclose(vectors @ matrix @ vectors.T, expected, rtol=1e-3, atol=5e-3)

@@ -1,15 +1,21 @@
 """Products with the Hessian, against PyTorch's forward-mode derivative of a plain loss."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from support import small_llama
+from own_models import GPT, seeded
+from support import small_llama, tiny_vit, values
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import layerscope as ls
 from layerscope.data.samples import Samples
+from layerscope.errors import InputError
+from layerscope.metrics.interface.view import row
 from layerscope.metrics.model import optimization
-from layerscope.models import loss_surface
+from layerscope.models import loss_surface, objective
 from layerscope.models.loading import Loaded
 from layerscope.models.measured_model import MeasuredModel
 
@@ -80,3 +86,65 @@ def test_each_eigenvalues_interval_is_its_spread_over_the_batches(measured, monk
         assert row["value"] == pytest.approx((a + b) / 2, rel=1e-3)
         student = 12.706  # the 97.5% quantile at one degree of freedom
         assert row["high"] - row["value"] == pytest.approx(student * abs(a - b) / 2, rel=1e-2)
+
+
+def graphs_built_again(measured, monkeypatch):
+    """How many graphs a second product builds."""
+    surface, built = loss_surface.Surface(measured, 8, 2), []
+    add_product, build = surface.hessian(surface.whole), surface._gradient_graph
+    add_product(surface.zeros(), surface.zeros())
+    monkeypatch.setattr(surface, "_gradient_graph", lambda *given: built.append(1) or build(*given))
+    add_product(surface.zeros(), surface.zeros())
+    return len(built)
+
+
+def test_a_graph_is_kept_only_within_every_limit_on_a_batch(measured, monkeypatch):
+    fits = sum(LENGTHS) <= loss_surface.TOKENS_PER_BATCH
+    assert (graphs_built_again(measured, monkeypatch) == 0) == fits
+    assert graphs_built_again(replace(measured, batch_size=1), monkeypatch) == len(TEXTS)
+    monkeypatch.setattr(objective, "MOST_LOGITS", 50 * 60)
+    assert graphs_built_again(measured, monkeypatch)
+
+
+def test_the_texts_of_an_own_model_count_by_their_whole_length(monkeypatch):
+    def measure(measured, **_):
+        yield row("graphs", graphs_built_again(measured, monkeypatch))
+
+    monkeypatch.setattr(loss_surface, "TOKENS_PER_BATCH", 100)
+    monkeypatch.setattr(optimization, "measure", measure)
+    table = ls.measure(seeded(GPT), "optimization", batches=[torch.randint(3, 20, (8, 16))])
+    assert values(table, "graphs") == 2
+
+
+def eigenvalue(model):
+    batch = (
+        torch.randn(8, 3, 16, 16, generator=torch.Generator().manual_seed(0)),
+        torch.arange(8) % 3,
+    )
+    settings = {"classes": [0, 1, 2], "eigenvalues": 1, "steps": 2, "grid": 3}
+    return values(
+        ls.measure(model, "optimization", batches=[batch], **settings), "hessian_eigenvalue"
+    )
+
+
+def test_gradient_checkpointing_changes_nothing():
+    wanted = eigenvalue(model := tiny_vit())
+    model.set_grad_checkpointing(True)
+    assert eigenvalue(model) == pytest.approx(wanted, rel=1e-4)
+
+
+def test_a_kernel_without_a_second_derivative_is_refused():
+    class Shift(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x, shift):
+            return x + shift
+
+        @staticmethod
+        def backward(_, gradient):
+            return gradient, torch.tensor(gradient.detach().numpy().sum(0))
+
+    model = tiny_vit()
+    model.shift = torch.nn.Parameter(torch.zeros(3))
+    model.head.register_forward_hook(lambda _, __, logits: Shift.apply(logits, model.shift))
+    with pytest.raises(InputError, match="no second derivative"):
+        eigenvalue(model)

@@ -16,7 +16,7 @@ from layerscope.models.preprocess import normalised
 CPU_TOKENS = 2048
 """Tokens per batch. More than this no longer fits a CPU's caches, and runs slower."""
 GPU_TOKENS = 16384
-OVERHEAD = 1 / 32
+PASS_OVERHEAD = 1 / 32
 """However few its tokens, a pass costs about this share of one on a full batch."""
 
 
@@ -132,7 +132,7 @@ def batches(
 
     `budget` is the most tokens in a batch, whatever its `size`.
     """
-    usual = min(_full(like.device), budget or GPU_TOKENS)
+    usual = min(_tokens_per_batch(like.device), budget or GPU_TOKENS)
     if samples.tokens:
         yield from _text_batches(samples, like.device, size, usual, bool(budget))
         return
@@ -158,7 +158,7 @@ def _text_batches(
     marks = np.array(samples.marks).reshape(-1, 3)
     while len(order):
         fitting = order[: max(budget // len(samples.tokens[order[0]]), 1)]
-        alike = _worth_padding([len(samples.tokens[i]) for i in fitting], device)
+        alike = _texts_in_next_batch([len(samples.tokens[i]) for i in fitting], device)
         rows, order = np.split(order, [min(size or alike, alike) if is_firm else size or alike])
         inputs = {}
         for half, every in (("", samples.tokens), ("decoder_", samples.decoder_tokens)):
@@ -178,13 +178,14 @@ def _text_batches(
         )
 
 
-def _worth_padding(lengths: Sequence[int], device: torch.device) -> int:
+def _texts_in_next_batch(lengths: Sequence[int], device: torch.device) -> int:
     """How many of these falling lengths to pad to the first, before another pass is cheaper."""
-    padding, count = lengths[0] - np.array(lengths), len(lengths)
-    while (saved := padding[:count] * np.arange(count, 0, -1)).max() > OVERHEAD * _full(device):
+    gaps, count = lengths[0] - np.array(lengths), len(lengths)
+    overhead = PASS_OVERHEAD * _tokens_per_batch(device)
+    while (saved := gaps[:count] * np.arange(count, 0, -1)).max() > overhead:
         count = int(saved.argmax())
     return count
 
 
-def _full(device: torch.device) -> int:
+def _tokens_per_batch(device: torch.device) -> int:
     return GPU_TOKENS if device.type == "cuda" else CPU_TOKENS

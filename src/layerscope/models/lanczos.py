@@ -44,7 +44,7 @@ class VectorFile(SpooledTemporaryFile[bytes]):
             self.write(piece.cpu().numpy().data)
         self.count += 1
 
-    def beside(self, number: int, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def paired_pieces(self, number: int, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Each piece of this vector, with the same piece of the stored one of that number."""
         self.seek(number * vector.nbytes)
         buffer = torch.empty(min(PIECE, len(vector)))
@@ -52,10 +52,10 @@ class VectorFile(SpooledTemporaryFile[bytes]):
             self.readinto(buffer[: len(piece)].numpy())
             yield piece, buffer[: len(piece)].to(vector.device)
 
-    def each_in(self, vector: Tensor) -> Iterator[Tensor]:
+    def read_each_into(self, vector: Tensor) -> Iterator[Tensor]:
         """The stored vectors in turn. Each is read into this one."""
         for number in range(self.count):
-            for piece, stored in self.beside(number, vector):
+            for piece, stored in self.paired_pieces(number, vector):
                 piece.copy_(stored)
             yield vector
 
@@ -91,7 +91,7 @@ class Lanczos:
         self.size, self.generator = len(self.before), torch.Generator().manual_seed(seed)
         self.vector = self._signs().to(self.before.device)
         self.diagonal: list[float] = []
-        self.beside = [0.0]
+        self.off_diagonal = [0.0]
 
     def quadrature(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """The nodes and weights of the spectral density.
@@ -99,14 +99,13 @@ class Lanczos:
         Their weighted mean, times the matrix's size, is Hutchinson's estimate of the trace.
         """
         self._step()
-        while len(self.diagonal) < min(steps, self.size) and self.beside[-1]:
+        while len(self.diagonal) < min(steps, self.size) and self.off_diagonal[-1]:
             self._step()
         nodes, vectors = self._ritz_pairs()
         return nodes, vectors[0] ** 2
 
     def store_eigenvectors(self, count: int) -> None:
-        """Replace the basis by those of the largest eigenvalues, in falling order. This ends the
-        process."""
+        """Replace the basis by the top eigenvectors, largest first. No step can follow."""
         assert self.basis
         while len(self.diagonal) < self.size and not self._has_converged(count):
             self._step()
@@ -115,24 +114,24 @@ class Lanczos:
     def _step(self) -> None:
         if self.basis:
             self.basis.append(self.vector)
-        image = self.before.mul_(-self.beside[-1])
+        image = self.before.mul_(-self.off_diagonal[-1])
         self.add_product(self.vector, image)
         self.diagonal.append(dot(image, self.vector))
         length = self._orthonormalise(image.sub_(self.vector, alpha=self.diagonal[-1]))
-        if length <= ROUNDING * max(map(abs, self.diagonal + self.beside)):
+        if length <= ROUNDING * max(map(abs, self.diagonal + self.off_diagonal)):
             # The vectors so far span an invariant subspace, so the process starts afresh.
             length = 0.0
             self._orthonormalise(image.copy_(self._signs()))
-        self.beside.append(length)
+        self.off_diagonal.append(length)
         self.before, self.vector = self.vector, image
 
     def _orthonormalise(self, vector: Tensor) -> float:
         length = dot(vector, vector) ** 0.5
         if basis := self.basis:
             for step in range(basis.count):
-                overlap = sum(dot(*pieces) for pieces in basis.beside(step, vector))
+                overlap = sum(dot(*pieces) for pieces in basis.paired_pieces(step, vector))
                 if abs(overlap) > ORTHOGONAL * length:
-                    for piece, stored in basis.beside(step, vector):
+                    for piece, stored in basis.paired_pieces(step, vector):
                         piece.sub_(stored, alpha=overlap)
                     length = dot(vector, vector) ** 0.5
         vector /= length or 1.0
@@ -143,13 +142,13 @@ class Lanczos:
         return ones.float().mul_(2).sub_(1).div_(self.size**0.5)
 
     def _ritz_pairs(self) -> tuple[np.ndarray, np.ndarray]:
-        values, vectors = eigh_tridiagonal(self.diagonal, self.beside[1:-1])
+        values, vectors = eigh_tridiagonal(self.diagonal, self.off_diagonal[1:-1])
         return values[::-1], vectors[:, ::-1]
 
     def _has_converged(self, count: int) -> bool:
         if len(self.diagonal) < count:
             return False
         values, vectors = self._ritz_pairs()
-        residuals = self.beside[-1] * abs(vectors[-1])
+        residuals = self.off_diagonal[-1] * abs(vectors[-1])
         allowed = TOLERANCE * abs(values) + ROUNDING * abs(values).max()
         return bool((residuals <= allowed)[:count].all())

@@ -22,7 +22,7 @@ from layerscope.models.objective import objective
 TOKENS_PER_BATCH = 1024
 """A second derivative holds several times the memory of a forward pass."""
 type Receive = Callable[[int, torch.Tensor], Any]
-"""Takes the number of a parameter, and the derivative by it."""
+"""Takes a parameter's index, and the derivative with respect to that parameter."""
 
 
 class Surface:
@@ -49,23 +49,26 @@ class Surface:
         return self.goal.score(batch, samples)[0].sum() / len(samples)
 
     def _differentiate(self, of: Any, receive: Receive, **options: Any) -> None:
-        """Each derivative is let go as soon as it is received, so they are never all held."""
+        """Each derivative is let go as soon as it is received, so they are never all held.
 
-        def pass_on(number: int, derivative: torch.Tensor | None) -> torch.Tensor | None:
+        Autograd is handed a single zero in its place.
+        """
+
+        def pass_on(index: int, derivative: torch.Tensor | None) -> torch.Tensor | None:
             if derivative is None:
                 return None
-            receive(number, derivative)
+            receive(index, derivative)
             return None if derivative.is_sparse else derivative.new_zeros(()).expand_as(derivative)
 
         with ExitStack() as hooks:
-            for number, parameter in enumerate(self.parameters):
-                hooks.enter_context(parameter.register_hook(partial(pass_on, number)))
+            for index, parameter in enumerate(self.parameters):
+                hooks.enter_context(parameter.register_hook(partial(pass_on, index)))
             torch.autograd.grad(of, self.parameters, allow_unused=True, **options)
         self.bar.update()
 
     def _adding_to(self, total: torch.Tensor) -> Receive:
         pieces = total.split(self.sizes)
-        return lambda number, derivative: pieces[number].view_as(derivative).add_(derivative)
+        return lambda index, derivative: pieces[index].view_as(derivative).add_(derivative)
 
     def zeros(self) -> torch.Tensor:
         return torch.zeros(sum(self.sizes), device=self.measured.device)
@@ -80,37 +83,47 @@ class Surface:
         """How each parameter's gradient is computed, without its values."""
         graph = {}
 
-        def keep(number: int, derivative: torch.Tensor) -> None:
+        def keep(index: int, derivative: torch.Tensor) -> None:
             if derivative.requires_grad:
-                graph[number] = get_gradient_edge(derivative)
+                graph[index] = get_gradient_edge(derivative)
+            elif derivative.any():
+                raise InputError(
+                    "optimization: part of the model has no second derivative, as with a custom "
+                    "kernel. Build the model from PyTorch's own operations."
+                )
 
-        with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
-            self._differentiate(self._loss(batch, samples), keep, create_graph=True)
+        self._differentiate(self._loss(batch, samples), keep, create_graph=True)
         return graph
 
     def hessian(self, samples: Samples) -> AddProduct:
-        """Its product with a vector. If the samples are no more than a full batch, the graph of
-        their gradient is kept, which saves a third of each product."""
-        batches = list(self._batches(samples))
-        is_kept = sum(map(self._tokens, batches)) <= self.budget
-        kept = [self._gradient_graph(batch, samples) for batch in batches] if is_kept else []
+        """A function that adds the Hessian's product with a vector to a total.
+
+        If memory allows, the graph of the gradient is kept, which saves a third of each product.
+        """
+        kept: list[dict[int, GradientEdge]] = []
 
         def add_product(vector: torch.Tensor, total: torch.Tensor) -> None:
             pieces = pieces_like(self.parameters, vector)
-            for graph in kept or (self._gradient_graph(batch, samples) for batch in batches):
-                self._differentiate(
-                    list(graph.values()),
-                    self._adding_to(total),
-                    grad_outputs=[pieces[number] for number in graph],
-                    retain_graph=is_kept,
-                )
+            graphs = (self._gradient_graph(batch, samples) for batch in self._batches(samples))
+            with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
+                if not kept and self._fit_in_one_batch(samples):
+                    kept.extend(graphs)
+                for graph in kept or graphs:
+                    self._differentiate(
+                        list(graph.values()),
+                        self._adding_to(total),
+                        grad_outputs=[pieces[index] for index in graph],
+                        retain_graph=bool(kept),
+                    )
 
         return add_product
 
-    def _tokens(self, batch: Batch) -> int:
-        if self.whole.tokens:
-            return sum(batch.main_of(half).numel() for half in batch.masks)
-        return batch.size * self.measured.network.tokens_per_sample
+    def _fit_in_one_batch(self, samples: Samples) -> bool:
+        """Texts count by their tokens, though they may be split up to spare padding."""
+        if samples.tokens and not self.measured.reading.batch_size:
+            tokens = sum(map(len, [*samples.tokens, *samples.decoder_tokens]))
+            return tokens <= self.goal.most_tokens(self.budget)
+        return next(self._batches(samples)).size == len(samples)
 
     def curvatures(self, vectors: Iterable[torch.Tensor], part: Samples) -> list[float]:
         add_product, image, found = self.hessian(part), self.zeros(), []

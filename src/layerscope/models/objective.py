@@ -50,13 +50,14 @@ class Objective:
             raise InputError(f"the {self.note} is NaN or infinite. Has the training diverged?")
         return samples
 
-    def batches(self, samples: Samples, budget: int | None = None) -> Iterator[Batch]:
-        """Small enough that the logits of a large vocabulary fit in memory.
+    def most_tokens(self, budget: int) -> int:
+        """In a batch: few enough that the logits of a large vocabulary fit in memory."""
+        return min(budget, max(MOST_LOGITS // (self.vocabulary or 1), 1))
 
-        Nothing has shown that the head of the user's own model ignores padding, so it gets none.
-        """
-        most = self.vocabulary and max(MOST_LOGITS // self.vocabulary, 1)
-        budget = min(filter(None, [budget, most]), default=None)
+    def batches(self, samples: Samples, budget: int | None = None) -> Iterator[Batch]:
+        """A user's own model gets no padding, since nothing has shown that its head ignores it."""
+        if budget or self.vocabulary:
+            budget = self.most_tokens(budget or MOST_LOGITS)
         unpadded = not is_hugging_face(self.measured.network.model)
         return self.measured.reading.batches(samples, budget, unpadded)
 

@@ -34,7 +34,7 @@ ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "
 """A process that has started threads cannot be forked safely."""
 ALLOCATOR = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
 """glibc's caches of small blocks keep freed tensors from merging, which can waste a gigabyte. Huge
-pages make large tensors quicker to reach. Both can be set only as a process starts."""
+pages spare large tensors most page faults. Both can be set only as a process starts."""
 _servers: list[subprocess.Popen[bytes]] = []
 
 

@@ -143,7 +143,7 @@ def hessian(surface: Surface, eigenvalues: int, probes: int, steps: int) -> Iter
         first.store_eigenvectors(eigenvalues)
         del first, add_product
         vector = surface.zeros()
-        by_part = [surface.curvatures(basis.each_in(vector), part) for part in surface.parts]
+        by_part = [surface.curvatures(basis.read_each_into(vector), part) for part in surface.parts]
     for rank, along in enumerate(np.transpose(by_part), 1):
         along += surface.shares @ along - along.mean()  # the parts may differ in size
         yield row("hessian_eigenvalue", mean_of(along), rank=rank)

@@ -115,7 +115,7 @@ def start(
     default: Path, files: list[Path], overrides: dict[str, Any], is_launcher: bool, dry_run: bool
 ) -> Launch:
     """Read and check the config. A mistake ends the process with one message."""
-    atexit.register(gc.freeze)  # or Python ends by searching every object for cycles
+    atexit.register(gc.freeze)  # skips the slow garbage collection at exit
     try:
         launch = Launch(StudyPlan(load_study(default, files, overrides)), is_launcher)
         if not is_launcher:
