@@ -78,14 +78,14 @@ def test_each_eigenvalues_interval_is_its_spread_over_the_batches(measured, monk
     monkeypatch.setattr(loss_surface.Surface, "curvatures", watched)
     rows = list(optimization.hessian(loss_surface.Surface(measured, 8, 2), 2, 2, 3))
     assert len(vectors) == 2
-    for vector, row in zip(vectors, rows, strict=False):
+    for vector, found in zip(vectors, rows, strict=False):
         a, b = (
             float(vector @ hessian_times(measured.loaded.module, half, vector))
             for half in (TEXTS[:4], TEXTS[4:])
         )
-        assert row["value"] == pytest.approx((a + b) / 2, rel=1e-3)
+        assert found["value"] == pytest.approx((a + b) / 2, rel=1e-3)
         student = 12.706  # the 97.5% quantile at one degree of freedom
-        assert row["high"] - row["value"] == pytest.approx(student * abs(a - b) / 2, rel=1e-2)
+        assert found["high"] - found["value"] == pytest.approx(student * abs(a - b) / 2, rel=1e-2)
 
 
 def graphs_built_again(measured, monkeypatch):
