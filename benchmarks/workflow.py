@@ -124,8 +124,9 @@ def start_up():
             layerscope_run()
 
         command = [sys.executable, "-c", BARE_SCRIPT, VIT_TINY]
-        bare, ours = cost(lambda: subprocess.run(command, check=True), 12), cost(afresh, 25)
-    line(ours, bare, ratio(ours, bare))
+        for _ in range(5):  # in turns, since the machine's speed drifts
+            bare, ours = cost(lambda: subprocess.run(command, check=True), 0), cost(afresh, 0)
+            line(ours, bare, ratio(ours, bare))
 
 
 def optimization():
