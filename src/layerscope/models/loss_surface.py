@@ -98,22 +98,24 @@ class Surface:
     def hessian(self, samples: Samples) -> AddProduct:
         """A function that adds the Hessian's product with a vector to a total.
 
-        If memory allows, the graph of the gradient is kept, which saves a third of each product.
+        If the samples fit in one batch, the graph of their gradient is built only once, which saves
+        a third of each product.
         """
+        is_kept = self._fit_in_one_batch(samples)
         kept: list[dict[int, GradientEdge]] = []
 
         def add_product(vector: torch.Tensor, total: torch.Tensor) -> None:
             pieces = pieces_like(self.parameters, vector)
             graphs = (self._gradient_graph(batch, samples) for batch in self._batches(samples))
             with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
-                if not kept and self._fit_in_one_batch(samples):
+                if is_kept and not kept:
                     kept.extend(graphs)
                 for graph in kept or graphs:
                     self._differentiate(
                         list(graph.values()),
                         self._adding_to(total),
                         grad_outputs=[pieces[index] for index in graph],
-                        retain_graph=bool(kept),
+                        retain_graph=is_kept,
                     )
 
         return add_product
