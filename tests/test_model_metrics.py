@@ -338,3 +338,19 @@ def test_a_decoders_classifier_reads_the_last_real_token():
     torch.testing.assert_close(
         own_logits(reading.network, next(reading.batches(samples))), expected
     )
+
+
+@pytest.mark.parametrize(
+    "layers, blocks", [(["*.mlp"], range(1, 7)), ([2, "blocks.4.attn", "pos_embed"], [2, 5])]
+)
+def test_metrics_that_run_the_model_follow_layers(photos, layers, blocks):
+    torch.save(tiny_vit(depth=6).state_dict(), "model.pt")
+    model = {"timm": TINY["timm"], "args": SMALL | {"depth": 6}, "checkpoints": "model.pt"}
+    metrics = ["cka", "attention", "redundancy", "token_dynamics"]
+    run = {"model": model, "data": {"images": "photos"}, "samples": 30, "layers": layers}
+    results = draw_all(run_stages(run | {"metrics": metrics}))
+    for name, statistic in (("attention", "entropy"), ("redundancy", "loss_change")):
+        measured = results[name][results[name]["statistic"] == statistic]["layer"]
+        assert list(measured) == [f"block_{b:02d}" for b in blocks]
+    assert set(results["token_dynamics"]["layer"]) == set(results["cka"]["layer_a"])
+    assert "attention_changes_at_dip" not in set(results["findings"]["claim"])
