@@ -20,6 +20,9 @@ test-models test-calibration: test-%: .venv/.dev
 test-conda test-install test-slurm test-kills: test-%: .venv/.dev
 	$(BIN)/pytest -m $* $(ARGS)
 
+# Snakemake imports every plugin at each start, so the other tests are quicker without this one.
+test-slurm: .venv/.slurm
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -42,7 +45,7 @@ $(BIN)/pip:
 	@$(BIN)/python -m compileall -q src
 	@touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
+.venv/.dev .venv/.bench .venv/.slurm: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[$*]"
 	$(BIN)/python -m compileall -q src
 	touch $@ .venv/.base

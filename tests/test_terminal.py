@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -65,13 +66,19 @@ def test_a_failed_run_costs_only_itself(study, here):
 
 
 def test_a_terminal_shows_progress_and_ctrl_c_stops_cleanly(study, here):
-    code = "import pathlib, time\ndef slow(x):\n    pathlib.Path('begun').touch(); time.sleep(99)"
-    Path("mine.py").write_text(code)
+    Path("mine.py").write_text(
+        "import pathlib, time\ndef slow(x):\n"
+        "    pathlib.Path('begun').touch(); time.sleep(99); pathlib.Path('ended').touch()"
+    )
     write_config(here, {"good": study["good"] | {"metrics": ["mine:slow"]}})
     ours, theirs = pty.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     settings = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
-    process = subprocess.Popen(COMMAND, **streams, env=settings, start_new_session=True)
+    # Tests that run in the background ignore Ctrl-C, and the command would inherit that.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = subprocess.Popen(
+        COMMAND, **streams, env=settings, start_new_session=True, preexec_fn=heed
+    )
     os.close(theirs)
     shown = bytearray()
 
@@ -85,4 +92,4 @@ def test_a_terminal_shows_progress_and_ctrl_c_stops_cleanly(study, here):
         while part := os.read(ours, 65536):
             shown.extend(part)
     assert process.wait() == 130 and b" left" in shown and b"Stopped. Finished work" in shown
-    assert b"Traceback" not in shown and b"Error" not in shown
+    assert b"Traceback" not in shown and b"Error" not in shown and not Path("ended").exists()
