@@ -133,18 +133,64 @@ def test_gradient_checkpointing_changes_nothing():
     assert eigenvalue(model) == pytest.approx(wanted, rel=1e-4)
 
 
-def test_a_kernel_without_a_second_derivative_is_refused():
-    class Shift(torch.autograd.Function):
+def sine_kernel(keep, backward):
+    class Sine(torch.autograd.Function):
         @staticmethod
-        def forward(_, x, shift):
-            return x + shift
+        def forward(context, x):
+            keep(context, x)
+            return x.sin()
 
-        @staticmethod
-        def backward(_, gradient):
-            return gradient, torch.tensor(gradient.detach().numpy().sum(0))
+    Sine.backward = staticmethod(backward)
+    return Sine.apply
 
+
+def beside_a_residual_path(function, checkpointing=False):
     model = tiny_vit()
-    model.shift = torch.nn.Parameter(torch.zeros(3))
-    model.head.register_forward_hook(lambda _, __, logits: Shift.apply(logits, model.shift))
-    with pytest.raises(InputError, match="no second derivative"):
+    model.set_grad_checkpointing(checkpointing)
+    model.blocks[1].norm2.register_forward_hook(lambda _, __, x: function(x))
+    return model
+
+
+def save_input(context, x):
+    context.save_for_backward(x)
+
+
+def by_the_chain_rule(context, gradient):
+    return gradient * context.saved_tensors[0].cos()
+
+
+INCOMPLETE = {
+    "marked as such": (save_input, torch.autograd.function.once_differentiable(by_the_chain_rule)),
+    "outside autograd": (save_input, torch.no_grad()(by_the_chain_rule)),
+    "a detached input": (save_input, lambda kept, g: g * kept.saved_tensors[0].detach().cos()),
+    "a detached gradient": (save_input, lambda kept, g: by_the_chain_rule(kept, g.detach())),
+    "a saved slope": (
+        lambda kept, x: kept.save_for_backward(x.cos()),
+        lambda kept, g: g * kept.saved_tensors[0],
+    ),
+    "a slope as an attribute": (
+        lambda kept, x: setattr(kept, "slope", x.cos()),
+        lambda kept, g: g * kept.slope,
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", INCOMPLETE)
+def test_a_kernel_without_a_second_derivative_is_refused(kind):
+    with pytest.raises(InputError, match="the kernel Sine has no second derivative"):
+        eigenvalue(beside_a_residual_path(sine_kernel(*INCOMPLETE[kind])))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_kernel_with_one_gives_the_hessian_of_the_plain_operation(checkpointing):
+    model = beside_a_residual_path(sine_kernel(save_input, by_the_chain_rule), checkpointing)
+    model.head.register_full_backward_hook(lambda *_: None)  # torch makes a kernel of this too
+    wanted = eigenvalue(beside_a_residual_path(torch.sin))
+    assert eigenvalue(model) == pytest.approx(wanted, rel=1e-4)
+
+
+def test_a_hook_that_detaches_a_weights_gradient_is_refused():
+    model = tiny_vit()
+    model.head.bias.register_hook(torch.Tensor.detach)
+    with pytest.raises(InputError, match="part of the model has no second derivative"):
         eigenvalue(model)

@@ -67,6 +67,16 @@ def test_first_and_second_derivatives(of_weights, routed):
     assert len(routed) > 3
 
 
+def test_optimization_finds_the_same_curvature_by_either_route(routed, monkeypatch):
+    model, batch = gpt2(transformers.GPT2LMHeadModel), torch.randint(50, (8, 17))
+    settings = {"batches": 2, "eigenvalues": 1, "steps": 2, "grid": 3}
+    found = ls.measure(model, "optimization", batches=[batch], settings=settings)
+    assert routed
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: False)
+    wanted = ls.measure(model, "optimization", batches=[batch], settings=settings)
+    assert found["value"].tolist() == pytest.approx(wanted["value"].tolist(), rel=1e-3, abs=1e-4)
+
+
 def test_the_input_of_a_frozen_layer_may_change_in_place(routed):
     x, weight = torch.randn(200, WIDTH, requires_grad=True), torch.randn(WIDTH, WIDTH)
     hidden = x.clone()
@@ -81,9 +91,9 @@ def test_a_lazy_layer_is_measured():
     assert ls.capture(model, [torch.randn(6, 5)], layers=["0"])["0"].shape == (6, 8)
 
 
-def gpt2():
+def gpt2(kind=transformers.GPT2Model):
     config = transformers.GPT2Config(vocab_size=50, n_embd=WIDTH, n_layer=2, n_head=4)
-    return transformers.GPT2Model(config)
+    return kind(config)
 
 
 @pytest.mark.parametrize(

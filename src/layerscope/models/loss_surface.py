@@ -15,6 +15,7 @@ from tqdm import tqdm
 from layerscope.data.samples import Samples
 from layerscope.errors import InputError
 from layerscope.models.batches import Batch
+from layerscope.models.custom_kernels import kernels_checked, no_second_derivative
 from layerscope.models.lanczos import AddProduct, dot
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.objective import objective
@@ -87,12 +88,10 @@ class Surface:
             if derivative.requires_grad:
                 graph[index] = get_gradient_edge(derivative)
             elif derivative.any():
-                raise InputError(
-                    "optimization: part of the model has no second derivative, as with a custom "
-                    "kernel. Build the model from PyTorch's own operations."
-                )
+                raise no_second_derivative("part of the model")
 
-        self._differentiate(self._loss(batch, samples), keep, create_graph=True)
+        with kernels_checked(loss := self._loss(batch, samples)):
+            self._differentiate(loss, keep, create_graph=True)
         return graph
 
     def hessian(self, samples: Samples) -> AddProduct:

@@ -110,6 +110,11 @@ class _Linear(torch.autograd.Function):
         )
 
 
+def is_fast_product(node: Any) -> bool:
+    """Whether this node of autograd's graph is a product that was sent to oneDNN."""
+    return getattr(node, "_forward_cls", None) is _Linear
+
+
 def _summed_over_rows(a: Tensor, b: Tensor, like: Tensor) -> Tensor:
     """`a.T @ b`, laid out in memory as `like` is, so that adding the two needs no transposing."""
     return linear(a.T, b.T) if like.is_contiguous() else linear(b.T, a.T).T

@@ -18,6 +18,9 @@ follows section 7.4 of TGO-II.
 The eigenvalues come from the Lanczos process of the first random vector, which goes on until they
 converge. It keeps a copy of the parameters for each step in the temporary folder (`TMPDIR`): about
 7 GB for GPT-2. An eigenvalue that is exactly repeated may be listed once.
+
+A custom `autograd.Function` is refused unless autograd can trace its gradient to every float tensor
+that it keeps from the forward pass. That also refuses one that keeps only a constant or a mask.
 """
 
 import math
