@@ -270,10 +270,12 @@ def test_a_series_of_labels_is_joined_by_its_index():
         ((LAYERS, "stability"), {}, "Give a series"),
         ((LAYERS, "controls"), {}, "a task"),
         ((LAYERS, "twonn"), {"other": LAYERS}, "a metric of pairs"),
+        ((LAYERS, "twonn"), {"standardize": [*range(999)]}, r"5, \.\.\.]$"),
         ((LAYERS, "token_covariance"), {}, "samples x tokens x features"),
         (({"a": X, "b": X[1:]}, "cka"), {}, "'a' has 90 samples and 'b' has 89"),
         (({"base": LAYERS, "tuned": LAYERS}, "cka"), {}, "checkpoints' numbers"),
         ((torch.nn.Linear(2, 2), "cka"), {}, "needs either `batches`"),
+        ((torch.nn.Linear(2, 2), "cka"), {"data": ["a text"]}, "needs either `batches`"),
     ],
 )
 def test_mistakes_are_named(arguments, options, message):

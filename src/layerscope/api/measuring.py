@@ -81,7 +81,8 @@ def measure(
     **keywords
         The metric's settings, as in a config. If `source` is a model, also:
 
-        - `batches`: its inputs, as for `capture`.
+        - `batches`: its inputs, as for `capture`. No pass takes more samples than these batches
+          hold, so small ones save memory, but are slow.
         - `samples`, `pooling`, `layers` and `token_samples`: as for `Recorder`. The metrics of
           kind ``model`` take only `samples` and `layers`.
         - `data` and `tokenizer`: a task or concepts in place of `batches`, such as

@@ -50,12 +50,11 @@ def rows(
 ) -> list[Row]:
     """`models` is the whole series, and `chosen` has the keys of those to measure."""
     metric, first = measurement.metric, unwrapped(next(iter(models.values())))
-    if (batches is None) == (data is None) or (
-        data is None and {"task", "concepts"} & {*metric.needs}
-    ):
+    takes_batches = data is None and not {"task", "concepts"} & {*metric.needs}
+    if not (isinstance(data, Mapping) if batches is None else takes_batches):
         raise InputError(
-            "a model needs either `batches`, or a task or concepts as `data`, such as "
-            "data={'task': 'modular'}. `behaviour`, `controls` and `order` need the latter."
+            "a model needs either `batches` of its inputs, or a task or concepts as `data`, such "
+            "as data={'task': 'modular'}. `behaviour`, `controls` and `order` need the latter."
         )
     reader_for = partial(_reader, tokenizer)
     prompts = None if data is None else reader_for(first).prompts(_prompt_data(data, metric.needs))

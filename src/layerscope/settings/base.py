@@ -1,6 +1,7 @@
 """The base of every config section, and the limits that they share."""
 
 import re
+import reprlib
 from typing import Annotated, Any
 
 from pydantic import (
@@ -126,4 +127,4 @@ def _describe(error: Any, whole: str) -> str:
         valid = re.findall(r"'(\w+)'", error["ctx"]["expected"])
         return f"{where}: {unknown('value', error['input'], valid)}"
     message = re.sub(" or instance of .*", "", error["msg"])
-    return f"{where}: {message}, not {error['input']!r}"
+    return f"{where}: {message}, not {reprlib.repr(error['input'])}"
