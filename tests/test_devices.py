@@ -118,23 +118,22 @@ def test_full_precision_inside_and_nothing_pinned_after(setting):
     """In new processes, since these settings cannot be reset. A later change must still reach
     every backend that it would have reached."""
     script = f"""
-import sys, torch
+import os, torch
 from layerscope.models.devices import full_precision
 b = torch.backends
 backends = b.cuda.matmul, b.cudnn.conv, b.mkldnn.matmul, b.mkldnn.conv
 state = lambda: [each.fp32_precision for each in backends]
 {setting}
-if sys.argv[1] == "used":
+if os.fork():  # the child shows how things go without our context
+    os.wait()
     with full_precision(torch.device("cpu")):
         assert set(state()) == {{"ieee"}}, state()
 print(state())
 b.fp32_precision = "ieee"
 print(state())
 """
-    used, unused = (
-        subprocess.check_output([sys.executable, "-c", script, each]) for each in ("used", "unused")
-    )
-    assert used == unused
+    lines = subprocess.check_output([sys.executable, "-c", script]).splitlines()
+    assert len(lines) == 4 and lines[:2] == lines[2:]
 
 
 def test_a_large_vocabulary_is_scored_a_few_tokens_at_a_time(monkeypatch):
