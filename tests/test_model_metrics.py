@@ -354,3 +354,33 @@ def test_metrics_that_run_the_model_follow_layers(photos, layers, blocks):
         assert list(measured) == [f"block_{b:02d}" for b in blocks]
     assert set(results["token_dynamics"]["layer"]) == set(results["cka"]["layer_a"])
     assert "attention_changes_at_dip" not in set(results["findings"]["claim"])
+
+
+@pytest.mark.parametrize(
+    "kind, sizes, shape, grid",
+    [
+        ("vit", {"image_size": (16, 64), "patch_size": (4, 16)}, (3, 16, 64), (4, 4)),
+        ("vit", {"image_size": 16, "patch_size": (16, 1)}, (3, 16, 16), (1, 16)),
+        ("audio-spectrogram-transformer", {"max_length": 96, "num_mel_bins": 46}, (96, 46), (4, 9)),
+        (
+            "videomae",
+            {"image_size": 16, "patch_size": 8, "num_frames": 8},
+            (8, 3, 16, 16),
+            (4, 2, 2),
+        ),
+    ],
+)
+def test_distances_are_those_of_the_models_own_grid(kind, sizes, shape, grid):
+    import transformers
+
+    torch.manual_seed(0)
+    small = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(kind, **small, **sizes, num_attention_heads=2)
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
+    x, places = torch.randn(4, *shape), torch.tensor(list(np.ndindex(grid))).float()
+    weights = model(x, output_attentions=True).attentions[0][..., -len(places) :, -len(places) :]
+    distances = torch.cdist(places, places)
+    wanted = ((weights * distances).sum(3) / weights.sum(3)).mean().item()
+    assert values(ls.measure(model, "attention", batches=x), "distance") == pytest.approx(wanted)
+    table = ls.measure(model, "token_dynamics", batches=x)
+    assert table["distance"].max() == distances.max().round()

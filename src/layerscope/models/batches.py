@@ -69,18 +69,6 @@ class Batch:
         sizes = {half: mask.extents for half, mask in self.masks.items()}
         return [{half: each[row] for half, each in sizes.items()} for row in range(self.size)]
 
-    def places(self, tokens: int) -> torch.Tensor:
-        """The row and column of each patch, or the position of each token of a sequence."""
-        rows = 1
-        if self.main.ndim == 4:
-            height, width = self.main.shape[-2:]
-            rows = min(
-                (r for r in range(1, tokens + 1) if tokens % r == 0),
-                key=lambda r: abs(r * r * width - tokens * height),
-            )
-        index = torch.arange(tokens, device=self.main.device)
-        return torch.stack([index // (tokens // rows), index % (tokens // rows)], 1).float()
-
     def with_inputs(self, changed: Inputs) -> Batch:
         return replace(self, inputs=self.inputs | changed)
 

@@ -13,7 +13,10 @@ block's own mask leaves visible, such as a sliding window.
 Each of the first five is a mean over queries, samples and heads, and `head_<name>` gives it for
 each head. Rollout multiplies the blocks' mean maps, each averaged with the identity. The weights
 are those that the model really applies, even in a fused kernel. The metric follows section 7.3 of
-TGO-II, and does not apply to convolutional nets or windowed attention.
+TGO-II. Each block must attend once, with all heads in one softmax over all its tokens. So it does
+not apply to convolutional nets, windowed attention, attention sinks or one module for each head.
+
+Patches lie on the grid of the convolution that made them. Without one, they are taken to be square.
 """
 
 from collections.abc import Iterator
@@ -32,7 +35,7 @@ from layerscope.metrics.interface.declaration import (
 )
 from layerscope.metrics.interface.sample_means import SampleMeans
 from layerscope.metrics.interface.view import Row, row
-from layerscope.models.batches import Batch
+from layerscope.models.grids import Grids
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.network import Layer
 from layerscope.models.padding import DECODER
@@ -94,7 +97,7 @@ def measure(measured: MeasuredModel, samples: int, examples: int) -> Iterator[Ro
             return
         causal = network.causal or block.half == DECODER
         count = size - (block.added if causal else block.prefix)
-        places = batch.places(count).to(weights.device)
+        places = grids.places(count).to(weights.device)
         own, even = (
             per_head(w, visible, torch.cdist(places, places))
             for w in (weights, (visible / visible.sum(1, keepdim=True))[None, None])
@@ -111,13 +114,14 @@ def measure(measured: MeasuredModel, samples: int, examples: int) -> Iterator[Ro
 
     for batch in measured.unpadded(samples):
         drawn, flow = np.flatnonzero(batch.index < examples).tolist(), None
-        with watching_attention(network, batch, reduce), torch.no_grad():
+        grids = Grids(network, batch)
+        with grids.watching(), watching_attention(network, batch, reduce), torch.no_grad():
             network.call(batch)
         if flow is not None:
             rollouts += [
                 each
                 for i, matrix in zip(batch.index[drawn], flow, strict=True)
-                for each in rollout(measured, batch, int(i), matrix)
+                for each in rollout(measured, grids, int(i), matrix)
             ]
     names = {block.name for block in measured.blocks}  # the rollout needs every block
     yield from (each for each in means.rows() if each["layer"] in names)
@@ -154,7 +158,7 @@ def likeness(weights: torch.Tensor) -> torch.Tensor:
 
 
 def rollout(
-    measured: MeasuredModel, batch: Batch, example: int, flow: torch.Tensor
+    measured: MeasuredModel, grids: Grids, example: int, flow: torch.Tensor
 ) -> Iterator[Row]:
     network = measured.network
     last = [block for block in network.blocks if block.half != DECODER][-1]
@@ -165,7 +169,8 @@ def rollout(
         "example": example,
         "sample_id": measured.samples.ids[example],
     }
-    for share, (line, column) in zip(
-        shares.tolist(), batch.places(len(shares)).tolist(), strict=True
-    ):
-        yield row("rollout", share, row=None if network.sequence else line, column=column, **keys)
+    places = grids.places(len(shares))
+    is_image = places.shape[1] == 2 and not network.sequence
+    for position, share in enumerate(shares.tolist()):
+        line, column = places[position].tolist() if is_image else (None, position)
+        yield row("rollout", share, row=line, column=column, **keys)

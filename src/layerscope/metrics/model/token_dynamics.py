@@ -34,6 +34,7 @@ from layerscope.metrics.interface.sample_means import SampleMeans
 from layerscope.metrics.interface.view import Row, row
 from layerscope.models.batches import Batch
 from layerscope.models.devices import where_float64_works
+from layerscope.models.grids import Grids
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.moments import MAX_POSITIONS
 from layerscope.models.network import Layer, Network
@@ -86,8 +87,10 @@ def measure(measured: MeasuredModel, samples: int) -> Iterator[Row]:
     strangers: dict[str, torch.Tensor] = {}
     for batch in measured.unpadded(samples):
         earlier = layer_tokens(previous.chosen, batch) if previous else {}
-        below = None
-        for layer, tokens in layer_tokens(measured.chosen, batch).items():
+        below, grids = None, Grids(measured.chosen, batch)
+        with grids.watching():
+            layers = layer_tokens(measured.chosen, batch)
+        for layer, tokens in layers.items():
             name, x = layer.name, tokens[:, layer.prefix :]
             lengths = tokens.norm(dim=2)
             means.add(
@@ -114,7 +117,7 @@ def measure(measured: MeasuredModel, samples: int) -> Iterator[Row]:
                 means.add(name, "layer_drift", drift(x, below[0]))
             near = None
             if x.shape[1] <= MAX_POSITIONS:
-                _add_coupling(means, name, x, other, batch.places(x.shape[1]).to(x.device))
+                _add_coupling(means, name, x, other, grids.places(x.shape[1]).to(x.device))
             if NEIGHBOURS < x.shape[1] <= MAX_POSITIONS:
                 near, dimension = neighbours_and_dimension(where_float64_works(x))
                 means.add(name, "local_dimension", dimension)
