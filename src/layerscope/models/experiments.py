@@ -199,7 +199,7 @@ def looks_padded(batch: Batch) -> bool:
         return False
     for axis in range(1, x.ndim):
         if x.shape[axis] >= (8 if batch.is_text else 32 if x.ndim == 3 else 1000):
-            end = x.movedim(axis, 1)[:, -x.shape[axis] // 4 :].flatten(1)
+            end = x.movedim(axis, 1)[:, min(-x.shape[axis] // 4, -4) :].flatten(1)
             if (end == end[:, :1]).all(1).any():
                 return True
     return False

@@ -43,7 +43,8 @@ def inspect(
     body = anatomy.backbone(model, example)
     places = anatomy.possible_halves(body)
     with full_precision(input_like(body).device):
-        trials = Trials(body, example, _watched(model, body, places, wanted or ()))
+        stacked = {x for each in places for root in each.values() for x in blocks.candidates(root)}
+        trials = Trials(body, example, _watched(model, body, places, wanted or ()), stacked)
         ran = (x for x in places if all(blocks.find_blocks(m, trials.alone) for m in x.values()))
         halves = next(ran, places[-1])
         network = _with_layers(model, halves, trials, wanted)
@@ -57,7 +58,7 @@ def inspect(
         network = _with_prefixes(network, causal, bool(class_token) and not causal)
     notices = {
         NO_DECODER_INPUTS: anatomy.lacks_decoder_inputs(model, example),
-        LOOKS_PADDED: experiments.looks_padded(examples[0]),
+        LOOKS_PADDED: any(map(experiments.looks_padded, examples)),
     }
     return replace(network, notices=tuple(text for text, applies in notices.items() if applies))
 
@@ -114,6 +115,7 @@ def _with_layers(
         sequence=sample.main.ndim < 4,
         fixed_size=tuple(sample.mask.shape[1:]) if is_fixed else None,
         unhooked=tuple(trials.unhooked),
+        split=tuple(trials.split),
     )
 
 

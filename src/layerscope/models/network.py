@@ -17,6 +17,7 @@ from layerscope.models.batches import Batch
 from layerscope.models.calling import Tap, hook, run, with_hooks
 from layerscope.models.devices import full_precision, input_like
 from layerscope.models.padding import DECODER, ENCODER
+from layerscope.models.split_streams import joined
 
 type Batching = Literal["padded", "equal sizes", "alone"]
 """How samples may share a forward pass without changing one another's vectors."""
@@ -105,6 +106,8 @@ class Network:
     """The size of the mask that the model needs, if it takes no shorter input."""
     unhooked: tuple[nn.Module, ...] = ()
     """Modules whose `forward` is called directly."""
+    split: tuple[nn.Module, ...] = ()
+    """Blocks that return their hidden state in two parts, which must be added."""
     notices: tuple[str, ...] = field(default=(), compare=False)
 
     @property
@@ -153,7 +156,7 @@ class Network:
                 )
 
     def call(self, batch: Batch, part: Any = None) -> Any:
-        with ExitStack() as stack:
+        with joined(self.split), ExitStack() as stack:
             for module in self.unhooked:
                 stack.enter_context(with_hooks(module))
             return run(self.body if part is None else part, batch)

@@ -12,6 +12,7 @@ from torch import nn
 
 from layerscope.models.calling import Tap, first_tensor, replaced_forward
 from layerscope.models.network import Layer
+from layerscope.models.split_streams import is_pair
 
 
 class Passed(NamedTuple):
@@ -98,5 +99,6 @@ def _with(output: Any, hidden: torch.Tensor) -> Any:
         return copied
     if isinstance(output, tuple | list):
         rebuilt = getattr(output, "_make", type(output))  # a named tuple is made from a list
-        return rebuilt([_with(output[0], hidden), *output[1:]])
+        rest = [output[1].clone(), *output[2:]] if is_pair(output) else output[1:]
+        return rebuilt([_with(output[0], hidden), *rest])
     return hidden.clone()

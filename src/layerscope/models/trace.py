@@ -11,6 +11,7 @@ from torch import nn
 
 from layerscope.models.batches import Batch
 from layerscope.models.calling import Tap, hook, run, with_hooks
+from layerscope.models.split_streams import is_pair, joined
 
 
 @contextmanager
@@ -40,6 +41,7 @@ class Trace:
         batch: Batch,
         watched: Collection[nn.Module],
         unhooked: Iterable[nn.Module] = (),
+        split: Collection[nn.Module] = (),
     ) -> None:
         self.batch, self._watched = batch, watched
         self.shapes: dict[Tap, torch.Size] = {}
@@ -47,7 +49,11 @@ class Trace:
         self.values: dict[Tap, torch.Tensor] = {}
         self.calls = Counter[tuple[nn.Module, bool]]()
         self._seen: set[torch.Size] = set()
-        with restored(body), ExitStack() as stack:
+        self.paired: set[nn.Module] = set()
+        """The watched modules that returned two tensors of one shape."""
+        with restored(body), joined(split), ExitStack() as stack:
+            for module in watched:
+                stack.enter_context(module.register_forward_hook(self._note_pair))
             for module in body.modules():
                 for is_input in (True, False):
                     note = partial(self._note, module, is_input)
@@ -66,6 +72,10 @@ class Trace:
         if value.is_floating_point() and (module in self._watched or value.shape not in self._seen):
             self.values[tap] = value.to("cpu", copy=True)  # a large model may fill its GPU
             self._seen.add(value.shape)
+
+    def _note_pair(self, module: nn.Module, _: Any, output: Any) -> None:
+        if is_pair(output):
+            self.paired.add(module)
 
     def outputs(self, module: nn.Module) -> list[Tap]:
         """One for each time that the module ran."""

@@ -20,7 +20,8 @@ from layerscope.models.batches import Batch
 from layerscope.models.calling import Tap
 from layerscope.models.network import Layout
 from layerscope.models.padding import DECODER, ENCODER, holds_tokens, main_input
-from layerscope.models.trace import Trace
+from layerscope.models.split_streams import only_the_sum_counts
+from layerscope.models.trace import Trace, restored
 
 FEW_TOKENS = 11
 STRUCTURE = "mask|position|type|grid|size|shape|box|target"
@@ -30,9 +31,17 @@ ALL_CHANGED, ONE_CHANGED, SAME = 0, 1, -1
 
 
 class Trials:
-    def __init__(self, body: nn.Module, example: Batch, watched: Collection[nn.Module]) -> None:
+    def __init__(
+        self,
+        body: nn.Module,
+        example: Batch,
+        watched: Collection[nn.Module],
+        blocks: Collection[nn.Module],
+    ) -> None:
+        """`blocks` are those of the watched modules that are blocks if they run."""
         self.body, self.example, self._watched = body, example, watched
         self.unhooked: list[nn.Module] = []
+        self.split: list[nn.Module] = []
         self.alone = self._first_that_runs()
         ran = {module for module, _ in self.alone.calls}
         self.unhooked = [
@@ -42,13 +51,16 @@ class Trials:
             and type(module).forward is not nn.Module.forward
             and not ran.isdisjoint(module.children())
         ]
-        if self.unhooked:
+        if paired := [block for block in blocks if block in self.alone.paired]:
+            with restored(body):
+                self.split = paired if only_the_sum_counts(body, paired, self.alone.batch) else []
+        if self.unhooked or self.split:
             self.alone = self.trace(self.alone.batch)
         self.sample = self.alone.batch
         self._layouts: dict[Tap, Layout | None] = {}
 
     def trace(self, batch: Batch) -> Trace:
-        return Trace(self.body, batch, self._watched, self.unhooked)
+        return Trace(self.body, batch, self._watched, self.unhooked, self.split)
 
     def attempt(self, batch: Batch) -> Trace | None:
         """Models reject an input of the wrong size with errors of every kind."""
