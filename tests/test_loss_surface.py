@@ -194,3 +194,8 @@ def test_a_hook_that_detaches_a_weights_gradient_is_refused():
     model.head.bias.register_hook(torch.Tensor.detach)
     with pytest.raises(InputError, match="part of the model has no second derivative"):
         eigenvalue(model)
+
+
+def test_an_operation_that_torch_cannot_differentiate_twice_is_named():
+    with pytest.raises(InputError, match="no derivative of aten::hardsigmoid"):
+        eigenvalue(beside_a_residual_path(F.hardsigmoid))

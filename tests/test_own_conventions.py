@@ -219,3 +219,69 @@ def test_a_submodule_called_ema_is_not_an_averaged_copy(here):
     torch.save(state, "flat.pt")
     for name in ("vq.pt", "flat.pt"):
         assert read_weights(here / name, Model(python="a:b"), state).keys() == state.keys()
+
+
+class TwoParts(GPT):
+    """Its blocks return `(hidden, residual)`. Or the second is only a by-product."""
+
+    class Block(nn.Module):
+        def __init__(self, block, is_split):
+            super().__init__()
+            self.attention, self.mlp, self.is_split = block.attention, block.mlp, is_split
+
+        def forward(self, hidden, residual):
+            if self.is_split:
+                residual += hidden
+                hidden = residual
+            x = hidden + self.attention(hidden)
+            return (self.mlp(x), x) if self.is_split else (x + self.mlp(x), x)
+
+    def __init__(self, is_split):
+        super().__init__()
+        self.is_split = is_split
+        self.blocks = nn.ModuleList(self.Block(each, is_split) for each in self.blocks)
+
+    def forward(self, idx):
+        x = self.tokens(idx) + self.positions(torch.arange(idx.shape[1]))
+        residual = torch.zeros_like(x)
+        for block in self.blocks:
+            x, residual = block(x, residual)
+        return self.head(self.norm(x + residual * self.is_split))
+
+
+@pytest.mark.parametrize("is_split", [True, False])
+def test_blocks_that_return_two_tensors_are_read_like_the_plain_model(is_split):
+    model, plain = seeded(TwoParts, is_split=is_split), seeded(GPT)
+    ids = torch.randint(VOCABULARY, (10, 7), generator=torch.Generator().manual_seed(0))
+    found, wanted = ls.capture(model, ids), ls.capture(plain, ids)
+    assert list(found) == list(wanted)
+    for name in wanted:
+        close(found[name], wanted[name])
+    for metric in ("redundancy", "pruning"):
+        found, wanted = (list(ls.measure(x, metric, batches=ids)["value"]) for x in (model, plain))
+        assert found == pytest.approx(wanted, abs=1e-4)
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_one_pair_of_inputs_and_labels_is_one_batch():
+    model, ids = seeded(GPT), torch.arange(6 * 9).reshape(6, 9) % VOCABULARY
+    assert len(ls.capture(model, (ids[:, :-1], ids[:, 1:]))["embed"]) == 6
+    assert ls.capture(model, [ids, torch.arange(6) % 2]).labels == ["0", "1"] * 3
+    assert len(ls.capture(model, ids.numpy())["embed"]) == 6
+    close(ls.capture(model, ids.split(3))["embed"], ls.capture(model, ids)["embed"])
+
+
+@pytest.mark.parametrize(
+    "mistake, message",
+    [
+        (lambda model, x: ls.capture(model, torch.utils.data.TensorDataset(x)), "in a DataLoader"),
+        (lambda model, x: ls.measure(model, "optimization", batches=8), "under `settings`"),
+        (lambda model, x: ls.capture(model.state_dict(), x), "torch.nn.Module, not OrderedDict"),
+        (lambda model, x: ls.capture(model, (x, x.flip(1))), "or two batches"),
+        (lambda model, x: ls.capture(model, x, layers=-1), "numbered from 1"),
+        (lambda model, x: ls.measure(model, ["cka", "twonn"], batches=x), "one name or one"),
+    ],
+)
+def test_a_newcomers_mistake_is_named(mistake, message):
+    with pytest.raises(InputError, match=message):
+        mistake(seeded(GPT), torch.arange(24).reshape(4, 6))

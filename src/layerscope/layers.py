@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from layerscope.errors import unknown
+from layerscope.errors import InputError, unknown
 
 OUTSIDE_BLOCKS = {"embed": -1, "patch_embed": -1, "pos_embed": -1, "final_norm": 1}
 EACH_TOKEN = "none"
@@ -62,6 +62,10 @@ def select(wanted: Iterable[str], available: Iterable[str]) -> list[str]:
     """Resolve a user's layer names and globs, where a bare number means that block."""
     valid, chosen = list(available), []
     for name in map(str, wanted):
+        if re.fullmatch(r"-\d+", name):
+            raise InputError(
+                f"the layer {name} is unknown: blocks are numbered from 1 at the input."
+            )
         name = block_name(int(name)) if name.isdigit() and name not in valid else name
         # A glob also matches each pass of a shared module, which is named like `norm@2`.
         matches = (x for x in valid if fnmatchcase(x, name) or fnmatchcase(x, f"{name}@*"))

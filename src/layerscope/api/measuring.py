@@ -248,6 +248,8 @@ def measurement_of(
         convert = {"convert": sample.new_tensor} if is_torch_array(sample) else {}
         name = name if name.isidentifier() else "value"
         return Measurement.of_function(metric, name, given, intervals=intervals, **convert), wanted
+    if not isinstance(metric, str):
+        raise InputError("`metric` is one name or one function. Call `measure` once for each.")
     if metric not in METRICS or METRICS[metric].kind == "training":
         raise unknown("metric", metric, (name for name in METRICS if name != "training"))
     chosen = checked(METRICS[metric].settings, given, metric)

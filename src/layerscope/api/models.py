@@ -20,10 +20,10 @@ from layerscope.metrics.interface.running import Keys, Measurement
 from layerscope.metrics.interface.view import Row
 from layerscope.models import user_batches
 from layerscope.models.anatomy import context_length, is_users_own, unwrapped
+from layerscope.models.heads import SPARE_SAMPLES, series_classes
 from layerscope.models.loading import Loaded, configured_classes
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.network import Network
-from layerscope.models.objective import SPARE_SAMPLES
 from layerscope.models.pooling import Pooling, choose_poolings
 from layerscope.models.reading import Reading
 from layerscope.models.sample_draw import Draw, draw
@@ -70,24 +70,25 @@ def rows(
         count = measurement.settings.get("samples", 0)
         spare = SPARE_SAMPLES if "loss" in metric.checks else 0
         every = prompts or draw(batches, count + spare, first).samples
+        if not isinstance(classes, Iterable | None):
+            raise InputError("`classes` must list the label of each output, as [0, 1, 2] does.")
         stated = None if classes is None else as_texts(classes)
-        found, previous = [], None
-        earlier = [number for number in models if number not in chosen][
-            : list(models).index(next(iter(chosen)))
-        ]
-        for number in [*earlier[-1:], *chosen]:
-            previous = MeasuredModel(
-                partial(_as_loaded, models[number], stated),
-                prompts or every[:count],
-                reader_for,
-                number,
-                previous=previous,
-                spare=lambda: every[count:],
-                layers=as_names(layers),
-            )
-            if number in chosen:
-                with torch.inference_mode(False), torch.enable_grad():
-                    found += measurement.of_model(chosen[number], previous)
+
+        def at(number: Any, **more: Any) -> MeasuredModel:
+            load, own = partial(_as_loaded, models[number], stated), prompts or every[:count]
+            return MeasuredModel(load, own, reader_for, number, layers=as_names(layers), **more)
+
+        numbers, found = list(chosen), list[Row]()
+        is_series = "loss" in metric.checks and len(numbers) > 1
+        shared = series_classes(at(numbers[0]), at(numbers[-1])) if is_series else None
+        earlier = list(models)[: list(models).index(numbers[0])]
+        previous = at(earlier[-1]) if earlier else None
+        for number in numbers:
+            previous = at(number, previous=previous, spare=lambda: every[count:], classes=shared)
+            with torch.inference_mode(False), torch.enable_grad():
+                if not found:
+                    warn_of_notices(previous.network)
+                found += measurement.of_model(chosen[number], previous)
         return found
 
 
@@ -127,6 +128,8 @@ def warn_of_notices(network: Network) -> None:
 @contextmanager
 def undisturbed(*models: torch.nn.Module) -> Iterator[None]:
     """Evaluation mode. Modes, small buffers, `requires_grad` and random states are restored."""
+    if wrong := [type(each).__name__ for each in models if not isinstance(each, torch.nn.Module)]:
+        raise InputError(f"the model must be a torch.nn.Module, not {wrong[0]}. Load it first.")
     modes = {module: module.training for model in models for module in model.modules()}
     trained = {each: each.requires_grad for model in models for each in model.parameters()}
     small = (x for model in models for x in model.buffers() if x.numel() < 2**20 and not x.is_meta)

@@ -10,7 +10,16 @@ import numpy as np
 
 from layerscope.identity import Identity
 
-PER_SAMPLE = "ids", "labels", "tokens", "decoder_tokens", "inputs", "hashes", "source_rows"
+PER_SAMPLE = (
+    "ids",
+    "labels",
+    "targets",
+    "tokens",
+    "decoder_tokens",
+    "inputs",
+    "hashes",
+    "source_rows",
+)
 type Arrays = dict[str, np.ndarray]
 
 
@@ -26,6 +35,8 @@ class Samples:
     """Token sequences: one per sample, unless there are `marks`."""
     decoder_tokens: list[list[int]] = field(default_factory=list)
     """For an encoder-decoder: what its decoder reads, for each sample."""
+    targets: list[list[int]] = field(default_factory=list)
+    """The label of each real token's output, if the data has any. A negative one is left out."""
     inputs: list[Arrays] = field(default_factory=list)
     """For any other data: the model's arguments for each sample, as a batch of one."""
     marks: list[list[int]] = field(default_factory=list)
@@ -56,10 +67,9 @@ class Samples:
 
     def cut(self, length: int) -> Samples:
         """With each text cut to this many tokens."""
-        tokens, targets = (
-            [x[:length] for x in each] for each in (self.tokens, self.decoder_tokens)
-        )
-        return replace(self, tokens=tokens, decoder_tokens=targets)
+        names = ("tokens", "decoder_tokens", "targets") if self.tokens else ()
+        cut: dict[str, Any] = {name: [x[:length] for x in getattr(self, name)] for name in names}
+        return replace(self, **cut)
 
     @property
     def have_one_shape(self) -> bool:

@@ -1,4 +1,4 @@
-"""A language model's logits at chosen positions."""
+"""A model's logits, and a language model's at chosen positions."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,16 @@ from layerscope.models.calling import first_tensor
 from layerscope.models.network import Network
 
 
+def logits_in(output: Any) -> Any:
+    """The logits in what a user's model returns. After a softmax, they are its logarithms."""
+    x = first_tensor(output.get("logits", output) if isinstance(output, dict) else output)
+    if x is None or not x.is_floating_point() or not x.numel() or x.min() < 0:
+        return x
+    limits = torch.finfo(x.dtype)
+    sums_to_one = (x.float().sum(-1) - 1).abs().max() < max(1e-5, limits.eps)
+    return x.clamp(min=limits.tiny).log() if sums_to_one else x
+
+
 @torch.no_grad()
 def vocabulary_size(network: Network, batch: Batch) -> int | None:
     """`None` unless the model is causal, and has an output for each token that it can read."""
@@ -21,7 +31,7 @@ def vocabulary_size(network: Network, batch: Batch) -> int | None:
     if is_hugging_face(network.model):
         head = network.model.get_output_embeddings()
         return None if head is None else len(head.weight)
-    output = first_tensor(network.call(batch))
+    output = logits_in(network.call(batch))
     sizes = {m.num_embeddings for m in network.model.modules() if isinstance(m, nn.Embedding)}
     return int(output.shape[-1]) if output is not None and output.shape[-1] in sizes else None
 
@@ -35,7 +45,7 @@ def logits_at(network: Network, batch: Batch, rows: Any, positions: Any) -> torc
     with replace(network, layers=network.layers[-1:]).watching(
         batch, lambda _, x: states.append(x)
     ):
-        output = first_tensor(network.call(batch))
+        output = logits_in(network.call(batch))
     if output.shape[:-1] == batch.main.shape:
         return output[rows, positions].float()
     # Like nanoGPT, the model applies its head to the last token alone. Find that head.

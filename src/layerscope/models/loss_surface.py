@@ -1,5 +1,6 @@
 """A model's loss as a function of its parameters, with its first and second derivatives."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -64,7 +65,15 @@ class Surface:
         with ExitStack() as hooks:
             for index, parameter in enumerate(self.parameters):
                 hooks.enter_context(parameter.register_hook(partial(pass_on, index)))
-            torch.autograd.grad(of, self.parameters, allow_unused=True, **options)
+            try:
+                torch.autograd.grad(of, self.parameters, allow_unused=True, **options)
+            except RuntimeError as error:
+                if missing := re.search(r"derivative for (\S+) is not implemented", str(error)):
+                    raise InputError(
+                        f"optimization: PyTorch has no derivative of {missing[1]}, so this model's "
+                        "Hessian cannot be computed."
+                    ) from None
+                raise
         self.bar.update()
 
     def _adding_to(self, total: torch.Tensor) -> Receive:

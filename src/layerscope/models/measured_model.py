@@ -35,6 +35,8 @@ class MeasuredModel:
     """Other labelled samples, on which a head can be fitted."""
     layers: list[str] | None = None
     """The layers that the user named."""
+    classes: list[str] | None = None
+    """What the head's outputs stand for, if that was settled for a whole series."""
 
     @classmethod
     def of_checkpoint(

@@ -68,6 +68,7 @@ def draw(batches: Any, samples: int, model: torch.nn.Module, seed: int = 0) -> D
     drawn = Samples(
         list(own.ids or (str(sample.place) for sample in run)),
         list(own.labels or ()) or None,
+        targets=_targets([sample.batch for sample in run]),
         hashes=list(own.hashes or ()),
         facts={"batch_size": size, "total": total},
         **_stored([sample.batch.inputs for sample in run], model),
@@ -86,6 +87,22 @@ def _stored(inputs: list[Inputs], model: torch.nn.Module) -> dict[str, Any]:
             for each in inputs
         ]
     }
+
+
+def _targets(samples: list[UserBatch]) -> list[list[int]]:
+    """Labels that repeat the input, as transformers takes them, belong to the output before."""
+    found, repeat_input = [], True
+    for sample in samples:
+        if sample.targets is None:
+            return []
+        batch = Batch.of(sample.inputs)
+        own, tokens = sample.targets[batch.mask], batch.main[batch.mask]
+        repeat_input &= torch.equal(own[own >= 0], tokens[own >= 0].to(own))
+        found.append(own.tolist())
+    if not repeat_input:
+        return found
+    is_next_token = all(min(own[1:], default=0) >= 0 for own in found)
+    return [] if is_next_token else [[*own[1:], -1] for own in found]
 
 
 def _plain_text(inputs: Inputs) -> list[int]:
@@ -146,4 +163,5 @@ def _copy_of_row(batch: UserBatch, row: int) -> UserBatch:
         for name, tensor in batch.inputs.items()
     }
     labels, indices = batch.labels and batch.labels[one], batch.indices and batch.indices[one]
-    return UserBatch(copied, batch.hashes[one], labels, indices)
+    targets = None if batch.targets is None else batch.targets[one].to("cpu", copy=True)
+    return UserBatch(copied, batch.hashes[one], labels, indices, targets)

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import batched, chain, islice
@@ -18,7 +18,7 @@ from layerscope.identity import Identity, input_hash
 from layerscope.models.arguments import in_order_of_arguments, shared_squares
 from layerscope.models.batches import Batch, placed
 from layerscope.models.devices import input_like
-from layerscope.models.padding import Inputs, half_of, real_values
+from layerscope.models.padding import Inputs, half_of, holds_tokens, real_values
 
 LABEL_KEYS = ("label", "labels")
 IGNORED_LABEL = -100
@@ -31,6 +31,8 @@ class UserBatch:
     labels: list[str] | None
     indices: Sequence[Any] | None
     """Into the dataset, if the batch came from a DataLoader."""
+    targets: torch.Tensor | None
+    """The labels, if there is one for each token."""
 
     def placed(self, model: torch.nn.Module, rows: np.ndarray) -> Batch:
         """On the model's device. `rows` are the places of its samples in the result."""
@@ -54,25 +56,60 @@ def read(
     if indices is not None:
         batches = copy.copy(batches)
         vars(batches).update(batch_sampler=indices, _iterator=None, generator=None, in_order=True)
-    elif isinstance(batches, torch.Tensor | Mapping):
+    elif isinstance(batches, torch.Tensor | np.ndarray | Mapping) or _is_labelled_batch(batches):
         batches = [batches]
+    elif not isinstance(batches, Iterable):
+        raise InputError(
+            f"`batches` must be batches of inputs, not {type(batches).__name__}. Wrap a Dataset in "
+            "a DataLoader. A metric's own setting `batches` goes under `settings`."
+        )
     for i, batch in enumerate(batches):
         inputs, labels = _split(batch)
         inputs = in_order_of_arguments(inputs, model)
         size, shared = Batch.of(inputs).size, shared_squares(inputs, model)
         # A `collate_fn` may move, drop or add samples. The indices then say nothing of the rows.
         known = indices[i] if indices and in_order and len(indices[i]) == size else None
-        labels = _one_label_each(labels, size)
+        targets, labels = _token_labels(labels, inputs), _one_label_each(labels, size)
         # In batches of another size, a shared tensor no longer looks like one row per sample.
         for rows in (slice(size - 1), slice(size - 1, size)) if shared else [slice(size)]:
             own = {
                 name: x[rows] if x.shape[:1] == (size,) and name not in shared else x
                 for name, x in inputs.items()
             }
-            yield UserBatch(own, _hashes(own), labels and labels[rows], known and known[rows])
+            part: Any = (None if each is None else each[rows] for each in (labels, known, targets))
+            yield UserBatch(own, _hashes(own), *part)
+
+
+def _is_labelled_batch(given: Any) -> bool:
+    """Whether it is `(inputs, labels)`, and not two batches, which would be of one kind."""
+    if not (
+        isinstance(given, tuple | list) and len(given) == 2 and all(map(torch.is_tensor, given))
+    ):
+        return False
+    x, y = given
+    if x.shape[:1] != y.shape[:1]:
+        return False
+    if x.ndim != y.ndim or x.is_floating_point() != y.is_floating_point():
+        return True
+    if holds_tokens(x) and x.shape[1] > 2 and torch.equal(x[:, 1:], y[:, :-1]):
+        return True
+    is_from_split = x._base is not None and x._base is y._base
+    if isinstance(given, tuple) and x.shape == y.shape and not is_from_split:
+        raise InputError(
+            "two tensors of one shape may be inputs with their labels, or two batches. Give "
+            "[(inputs, labels)] for the first, or a list of the two for the second."
+        )
+    return False
+
+
+def _token_labels(labels: Any, inputs: Inputs) -> torch.Tensor | None:
+    batch = Batch.of(inputs)
+    is_per_token = torch.is_tensor(labels) and holds_tokens(labels) and holds_tokens(batch.main)
+    return labels if is_per_token and labels.shape == batch.mask.shape else None
 
 
 def _one_label_each(labels: Any, size: int) -> list[str] | None:
+    labels = labels[:, 0] if getattr(labels, "shape", None) == (size, 1) else labels
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
     if not isinstance(labels, list | tuple) or len(labels) != size:
         return None

@@ -12,6 +12,7 @@ from layerscope.metrics.interface.running import Measurement
 from layerscope.metrics.interface.view import Row
 from layerscope.models.commits import read_commits
 from layerscope.models.devices import claim
+from layerscope.models.heads import series_classes
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.pipeline.stages.keys import checkpoint_key, model_key
 from layerscope.settings.resources import keep_freed_memory
@@ -41,18 +42,22 @@ def measure_model(
     model, samples = commits.model(model), load_samples(folder / "probe.json")
     read = [folder / "probe.json", *[folder / "spare.json"] * spare]
     data = key_of(None, [file for path in read for file in sample_files(path, load_samples(path))])
-    shared = model_key(model, model_files), model.classes, layers, data, settings, code
     devices = lru_cache(lambda: claim(model.device, model.gpus))
-    rows = []
+    measurement, classes, rows = Measurement.built_in(metric, settings), None, []
+
+    def at(checkpoint: Checkpoint, before: Checkpoint | None = None, **more: Any) -> MeasuredModel:
+        return MeasuredModel.of_checkpoint(
+            model, checkpoint, samples, devices(), batch_size, before, layers, **more
+        )
 
     def compute(seed: int, checkpoint: Checkpoint, before: Checkpoint | None) -> list[Row]:
         others = partial(load_samples, folder / "spare.json")
-        measured = MeasuredModel.of_checkpoint(
-            model, checkpoint, samples, devices(), batch_size, before, layers, spare=others
-        )
         keys = {"seed": seed, "checkpoint": checkpoint.number, "unit": checkpoint.unit}
-        return Measurement.built_in(metric, settings).of_model(keys, measured)
+        return measurement.of_model(keys, at(checkpoint, before, spare=others, classes=classes))
 
+    if "loss" in measurement.metric.checks and samples.labels and len(steps) > 1:
+        classes = series_classes(*(at(commits.checkpoint(steps[end][1])) for end in (0, -1)))
+    shared = model_key(model, model_files), model.classes, classes, layers, data, settings, code
     for seed, checkpoint, before in tqdm(steps, desc=table.stem, delay=10, mininterval=2):
         checkpoint, before = commits.checkpoint(checkpoint), before and commits.checkpoint(before)
         key = key_of((shared, checkpoint_key(checkpoint), before and checkpoint_key(before)))

@@ -6,7 +6,7 @@ from layerscope.data.sample_files import load_samples, sample_files, save_sample
 from layerscope.data.samples import Samples
 from layerscope.data.sources import open_corpus
 from layerscope.models.commits import read_commits
-from layerscope.models.objective import SPARE_SAMPLES
+from layerscope.models.heads import SPARE_SAMPLES
 from layerscope.pipeline.stages.sample_set import SampleSet, prepared, with_saved_inputs
 from layerscope.storage.receipts import Kept
 

@@ -1,5 +1,6 @@
 """Which blocks can be pruned? For each length, the run that costs least to remove."""
 
+import math
 from collections.abc import Iterator
 
 import pandas as pd
@@ -30,6 +31,11 @@ def answers(table: pd.DataFrame) -> Iterator[Answer]:
             f"Removing {found.names[found.best]} ({best['modules'].replace(' ', ', ')}) changes "
             f"the {best['note'].split(';')[0]} by {with_interval(*numbers)}."
         )
+        if len(found.seeds) == 1 and not math.isclose(numbers[0], best["value"], rel_tol=1e-3):
+            detail += (
+                " That allows for the luck in choosing it. On the samples that chose it, the "
+                f"change is {best['value']:.3g}."
+            )
         detail += " No other run clearly costs more." if text == ALL_TIED else found.caveats(ties)
         if is_shortlist:
             detail += (
