@@ -168,9 +168,9 @@ INCOMPLETE = {
         lambda kept, x: kept.save_for_backward(x.cos()),
         lambda kept, g: g * kept.saved_tensors[0],
     ),
-    "a slope as an attribute": (
-        lambda kept, x: setattr(kept, "slope", x.cos()),
-        lambda kept, g: g * kept.slope,
+    "a slope in NumPy, among the attributes": (
+        lambda kept, x: setattr(kept, "slopes", [x.cos().numpy()]),
+        lambda kept, g: g * torch.from_numpy(kept.slopes[0]),
     ),
 }
 

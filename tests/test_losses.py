@@ -66,6 +66,24 @@ def test_labels_as_transformers_takes_them_give_its_own_loss(side, prompt):
     assert (note == "next-token loss") == (prompt == 0)
 
 
+def test_a_hub_models_head_is_scored_only_on_next_tokens():
+    model = small_llama()
+    wanted = by_hand(model(IDS).logits[:, :-1], IDS[:, 1:])
+    assert loss_of(model, [(IDS, TARGETS % 5)]) == (wanted, "next-token loss")
+    assert loss_of(model, [(IDS[:, :-1], IDS[:, 1:])])[0] == wanted
+    labels = IDS.clone()
+    labels[:, -1] = 2
+    assert loss_of(model, [(IDS, labels)])[0] == by_hand(model(IDS).logits[:, :-1], labels[:, 1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_probabilities_in_half_precision_give_the_loss_of_their_logits(dtype):
+    model = seeded(GPT, vocabulary=20_000).to(dtype)
+    wanted = loss_of(model, IDS)[0]
+    model.head.register_forward_hook(lambda _, __, logits: logits.softmax(-1).float())
+    assert loss_of(model, IDS)[0] == pytest.approx(wanted, abs=0.01)
+
+
 def test_a_label_beyond_the_head_is_refused():
     with pytest.raises(InputError, match="30 outputs do not cover the label"):
         loss_of(seeded(GPT), [(IDS, TARGETS + 20)])

@@ -1,5 +1,7 @@
 """Ways in which researchers write models and batches, against the model's own values."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 import torch
@@ -221,6 +223,9 @@ def test_a_submodule_called_ema_is_not_an_averaged_copy(here):
         assert read_weights(here / name, Model(python="a:b"), state).keys() == state.keys()
 
 
+Parts = namedtuple("Parts", "hidden residual")
+
+
 class TwoParts(GPT):
     """Its blocks return `(hidden, residual)`. Or the second is only a by-product."""
 
@@ -234,24 +239,25 @@ class TwoParts(GPT):
                 residual += hidden
                 hidden = residual
             x = hidden + self.attention(hidden)
-            return (self.mlp(x), x) if self.is_split else (x + self.mlp(x), x)
+            return Parts(self.mlp(x), x) if self.is_split else (x + self.mlp(x), x)
 
-    def __init__(self, is_split):
+    def __init__(self, is_split, call):
         super().__init__()
-        self.is_split = is_split
+        self.is_split, self.call = is_split, call
         self.blocks = nn.ModuleList(self.Block(each, is_split) for each in self.blocks)
 
     def forward(self, idx):
         x = self.tokens(idx) + self.positions(torch.arange(idx.shape[1]))
         residual = torch.zeros_like(x)
         for block in self.blocks:
-            x, residual = block(x, residual)
+            x, residual = getattr(block, self.call)(x, residual)
         return self.head(self.norm(x + residual * self.is_split))
 
 
 @pytest.mark.parametrize("is_split", [True, False])
-def test_blocks_that_return_two_tensors_are_read_like_the_plain_model(is_split):
-    model, plain = seeded(TwoParts, is_split=is_split), seeded(GPT)
+@pytest.mark.parametrize("call", ["__call__", "forward"])
+def test_blocks_that_return_two_tensors_are_read_like_the_plain_model(is_split, call):
+    model, plain = seeded(TwoParts, is_split, call), seeded(GPT)
     ids = torch.randint(VOCABULARY, (10, 7), generator=torch.Generator().manual_seed(0))
     found, wanted = ls.capture(model, ids), ls.capture(plain, ids)
     assert list(found) == list(wanted)

@@ -80,12 +80,12 @@ def rows(
 
         numbers, found = list(chosen), list[Row]()
         is_series = "loss" in metric.checks and len(numbers) > 1
-        shared = series_classes(at(numbers[0]), at(numbers[-1])) if is_series else None
         earlier = list(models)[: list(models).index(numbers[0])]
         previous = at(earlier[-1]) if earlier else None
-        for number in numbers:
-            previous = at(number, previous=previous, spare=lambda: every[count:], classes=shared)
-            with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
+            known = series_classes(at(numbers[0]), at(numbers[-1])) if is_series else None
+            for number in numbers:
+                previous = at(number, previous=previous, spare=lambda: every[count:], classes=known)
                 if not found:
                     warn_of_notices(previous.network)
                 found += measurement.of_model(chosen[number], previous)

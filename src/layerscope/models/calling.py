@@ -1,8 +1,9 @@
 """Calling a model on a batch, and watching the values that pass through its modules."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from inspect import Parameter
 from typing import Any
 
@@ -55,6 +56,11 @@ def first_tensor(value: Any) -> Any:
     return value if isinstance(value, torch.Tensor) else None
 
 
+def same_kind(sequence: Any, items: list[Any]) -> Any:
+    """The items as a list, a tuple or a named tuple, whichever the sequence is."""
+    return getattr(sequence, "_make", type(sequence))(items)
+
+
 def hook(module: nn.Module, is_input: bool, receive: Callable[[Any], None]) -> Any:
     """Have `receive` called with the hidden state of each call, until the handle is removed."""
     if is_input:
@@ -78,12 +84,16 @@ def replaced_forward(module: Any, forward: Callable[..., Any] | None) -> Iterato
             module.forward = own
 
 
-def with_hooks(module: nn.Module) -> Any:
-    """A context for a module whose parent calls its `forward` directly, which skips all hooks."""
-    own = vars(module).get("forward")
+@contextmanager
+def with_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """A context for modules whose parent calls their `forward` directly, which skips all hooks."""
 
-    def forward(*args: Any, **named: Any) -> Any:
+    def forward(module: nn.Module, own: Any, /, *args: Any, **named: Any) -> Any:
         with replaced_forward(module, own):
             return module(*args, **named)
 
-    return replaced_forward(module, forward)
+    with ExitStack() as stack:
+        for module in modules:
+            hooked = partial(forward, module, vars(module).get("forward"))
+            stack.enter_context(replaced_forward(module, hooked))
+        yield

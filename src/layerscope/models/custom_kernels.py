@@ -5,9 +5,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils._pytree import tree_leaves
 
 from layerscope.errors import InputError
 from layerscope.models.products import is_fast_product
@@ -18,7 +21,7 @@ type Gradients = Sequence[Tensor | None]
 def no_second_derivative(part: str) -> InputError:
     return InputError(
         f"optimization: {part} has no second derivative that autograd can follow. Build it from "
-        "PyTorch's own operations."
+        "PyTorch's own operations, and save only the inputs or outputs that `backward` uses."
     )
 
 
@@ -42,13 +45,16 @@ def _is_custom(node: Node) -> bool:
 
 def _kept_by(node: Any) -> list[Node | None]:
     """A kernel in C++ does not show what it keeps."""
-    kept = (*getattr(node, "saved_tensors", ()), *getattr(node, "__dict__", {}).values())
-    return [_node_of(x) for x in kept if isinstance(x, Tensor) and x.is_floating_point()]
+    kept = tree_leaves([getattr(node, "saved_tensors", ()), dict(getattr(node, "__dict__", {}))])
+    tensors = (torch.tensor(x) if isinstance(x, np.ndarray) else x for x in kept)
+    return [_node_of(x) for x in tensors if isinstance(x, Tensor) and x.is_floating_point()]
 
 
 def _check(name: str, kept: list[Node | None], results: Gradients, given: Gradients) -> None:
-    sources = {*kept, *(_node_of(each) for each in _nonzero(given))}
-    if (found := _nonzero(results)) and not sources <= _behind(found, ends=sources):
+    incoming = set(map(_node_of, _nonzero(given)))
+    sources = incoming.union(kept)
+    reached = [_behind([each], ends=sources) for each in _nonzero(results)]
+    if reached and (sources.difference(*reached) or any(map(incoming.isdisjoint, reached))):
         raise no_second_derivative(f"the kernel {name.removesuffix('Backward')}")
 
 

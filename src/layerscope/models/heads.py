@@ -1,5 +1,6 @@
 """The head that classifies samples: the model's own if that fits the labels, or else a new one."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +13,7 @@ from layerscope.models.anatomy import is_hugging_face, is_users_own
 from layerscope.models.batches import Batch
 from layerscope.models.calling import first_tensor
 from layerscope.models.collecting import collect
-from layerscope.models.logits import logits_in
+from layerscope.models.logits import logits_of
 from layerscope.models.measured_model import MeasuredModel
 from layerscope.models.network import Layer, Network
 from layerscope.models.pooling import pool
@@ -25,12 +26,12 @@ VERIFYING_SAMPLES = 128
 def head_classes(measured: MeasuredModel) -> list[str]:
     """The label that each output of the model's head stands for. Empty if it lacks any label."""
     loaded, labels = measured.loaded, set(measured.samples.labels or ())
-    if not (loaded.has_head and labels):
+    if not (loaded.has_head and labels) or measured.classes == []:
         return []
     classes = list(loaded.classes)
     may_be_numbered = (classes or is_users_own(loaded.module)) and all(map(str.isdigit, labels))
     if may_be_numbered and not labels <= set(classes):
-        classes = _numbered_classes(measured)
+        classes = measured.classes or _numbered_classes(measured)
     return classes if labels <= set(classes) else []
 
 
@@ -39,15 +40,18 @@ def series_classes(first: MeasuredModel, last: MeasuredModel) -> list[str]:
 
     An early checkpoint's answers cannot show what its outputs stand for, so the last one's do.
     """
-    earliest = replace(first.load(), module=None)  # two models may not fit in memory
-    is_same_head = earliest.has_head and earliest.classes == last.loaded.classes
-    return head_classes(last) if is_same_head else []
+    earliest = first.load()
+    classes = earliest.classes
+    may_fit = earliest.has_head and (classes or is_users_own(earliest.module))
+    del earliest
+    gc.collect()  # two models may not fit in memory
+    return head_classes(last) if may_fit and classes == last.loaded.classes else []
 
 
 def own_logits(network: Network, batch: Batch) -> torch.Tensor:
     """A causal model that has an output for each token answers at the last one."""
     if not is_hugging_face(network.model):
-        output = logits_in(network.call(batch))
+        output = logits_of(network, batch)
         is_sequence = output.ndim == 3 and (network.causal or output.shape[1] == 1)
         return output[:, -1] if is_sequence else output
     if not network.causal:

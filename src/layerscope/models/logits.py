@@ -13,14 +13,16 @@ from layerscope.models.calling import first_tensor
 from layerscope.models.network import Network
 
 
-def logits_in(output: Any) -> Any:
-    """The logits in what a user's model returns. After a softmax, they are its logarithms."""
+def logits_of(network: Network, batch: Batch) -> Any:
+    """What a user's model returns. If it ends in a softmax, the logarithms of that."""
+    output = network.call(batch)
     x = first_tensor(output.get("logits", output) if isinstance(output, dict) else output)
     if x is None or not x.is_floating_point() or not x.numel() or x.min() < 0:
         return x
-    limits = torch.finfo(x.dtype)
-    sums_to_one = (x.float().sum(-1) - 1).abs().max() < max(1e-5, limits.eps)
-    return x.clamp(min=limits.tiny).log() if sums_to_one else x
+    rounding = max(1e-4, *(2 * torch.finfo(each.dtype).eps for each in (x, network.like)))
+    if (x.float().sum(-1) - 1).abs().max() > rounding:
+        return x
+    return x.float().clamp(min=torch.finfo(torch.float32).tiny).log()
 
 
 @torch.no_grad()
@@ -31,7 +33,7 @@ def vocabulary_size(network: Network, batch: Batch) -> int | None:
     if is_hugging_face(network.model):
         head = network.model.get_output_embeddings()
         return None if head is None else len(head.weight)
-    output = logits_in(network.call(batch))
+    output = logits_of(network, batch)
     sizes = {m.num_embeddings for m in network.model.modules() if isinstance(m, nn.Embedding)}
     return int(output.shape[-1]) if output is not None and output.shape[-1] in sizes else None
 
@@ -45,7 +47,7 @@ def logits_at(network: Network, batch: Batch, rows: Any, positions: Any) -> torc
     with replace(network, layers=network.layers[-1:]).watching(
         batch, lambda _, x: states.append(x)
     ):
-        output = logits_in(network.call(batch))
+        output = logits_of(network, batch)
     if output.shape[:-1] == batch.main.shape:
         return output[rows, positions].float()
     # Like nanoGPT, the model applies its head to the last token alone. Find that head.

@@ -36,7 +36,7 @@ class MeasuredModel:
     layers: list[str] | None = None
     """The layers that the user named."""
     classes: list[str] | None = None
-    """What the head's outputs stand for, if that was settled for a whole series."""
+    """What the head's outputs stand for, as settled for a series. Empty if a new head is fitted."""
 
     @classmethod
     def of_checkpoint(

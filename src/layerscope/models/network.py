@@ -156,9 +156,7 @@ class Network:
                 )
 
     def call(self, batch: Batch, part: Any = None) -> Any:
-        with joined(self.split), ExitStack() as stack:
-            for module in self.unhooked:
-                stack.enter_context(with_hooks(module))
+        with with_hooks(self.unhooked), joined(self.split):
             return run(self.body if part is None else part, batch)
 
     @contextmanager

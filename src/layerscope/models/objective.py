@@ -1,4 +1,4 @@
-"""A model's loss on its samples. It never comes from an untrained head."""
+"""A model's loss on its samples. It never comes from a head that was made up on loading."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -71,8 +71,7 @@ def objective(measured: MeasuredModel) -> Objective:
         raise InputError(
             "`classes` needs a model with a head, and must name every label of the data."
         )
-    classes = head_classes(measured) if measured.classes is None else measured.classes
-    if classes and loaded.has_head:
+    if classes := head_classes(measured):
         logits: Callable[[Batch], torch.Tensor] = partial(own_logits, network)
         note = "loss of the model's own head"
     else:

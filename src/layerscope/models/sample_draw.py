@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from itertools import groupby
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -68,7 +69,7 @@ def draw(batches: Any, samples: int, model: torch.nn.Module, seed: int = 0) -> D
     drawn = Samples(
         list(own.ids or (str(sample.place) for sample in run)),
         list(own.labels or ()) or None,
-        targets=_targets([sample.batch for sample in run]),
+        targets=_targets([sample.batch for sample in run], model),
         hashes=list(own.hashes or ()),
         facts={"batch_size": size, "total": total},
         **_stored([sample.batch.inputs for sample in run], model),
@@ -89,20 +90,31 @@ def _stored(inputs: list[Inputs], model: torch.nn.Module) -> dict[str, Any]:
     }
 
 
-def _targets(samples: list[UserBatch]) -> list[list[int]]:
-    """Labels that repeat the input, as transformers takes them, belong to the output before."""
-    found, repeat_input = [], True
+def _targets(samples: list[UserBatch], model: torch.nn.Module) -> list[list[int]]:
+    """The label of each position's output. Empty if the next-token loss is to be used.
+
+    Labels that repeat the input, as transformers takes them, are shifted by one position. A Hugging
+    Face model's head predicts the next token, so labels of any other kind are not meant for it.
+    """
+    labels, tokens = [], []
     for sample in samples:
         if sample.targets is None:
             return []
         batch = Batch.of(sample.inputs)
-        own, tokens = sample.targets[batch.mask], batch.main[batch.mask]
-        repeat_input &= torch.equal(own[own >= 0], tokens[own >= 0].to(own))
-        found.append(own.tolist())
-    if not repeat_input:
-        return found
-    is_next_token = all(min(own[1:], default=0) >= 0 for own in found)
-    return [] if is_next_token else [[*own[1:], -1] for own in found]
+        labels.append(sample.targets[batch.mask].tolist())
+        tokens.append(batch.main[batch.mask].tolist())
+
+    def share_equal(ahead: int) -> float:
+        texts = zip(labels, tokens, strict=True)
+        pairs = (pair for own, text in texts for pair in zip(own, text[ahead:], strict=False))
+        return fmean([label == token for label, token in pairs if label >= 0] or [0])
+
+    same, following = share_equal(0), share_equal(1)
+    is_hub_model = is_hugging_face(unwrapped(model))
+    if same > (0.5 if is_hub_model else 0.99) and same >= following:
+        is_plain = all(own[1:] == text[1:] for own, text in zip(labels, tokens, strict=True))
+        return [] if is_plain else [[*own[1:], -1] for own in labels]
+    return [] if is_hub_model and following <= 0.5 else labels
 
 
 def _plain_text(inputs: Inputs) -> list[int]:

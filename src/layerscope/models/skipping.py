@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from layerscope.models.calling import Tap, first_tensor, replaced_forward
+from layerscope.models.calling import Tap, first_tensor, replaced_forward, same_kind
 from layerscope.models.network import Layer
 from layerscope.models.split_streams import is_pair
 
@@ -98,7 +98,6 @@ def _with(output: Any, hidden: torch.Tensor) -> Any:
         copied[next(key for key in output if torch.is_tensor(output[key]))] = hidden.clone()
         return copied
     if isinstance(output, tuple | list):
-        rebuilt = getattr(output, "_make", type(output))  # a named tuple is made from a list
         rest = [output[1].clone(), *output[2:]] if is_pair(output) else output[1:]
-        return rebuilt([_with(output[0], hidden), *rest])
+        return same_kind(output, [_with(output[0], hidden), *rest])
     return hidden.clone()

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from layerscope.models.batches import Batch
-from layerscope.models.calling import first_tensor, run
+from layerscope.models.calling import first_tensor, run, same_kind
 from layerscope.models.devices import input_like
 
 
 def is_pair(output: Any) -> bool:
     """Whether it begins with two float tensors of one shape."""
-    two = output[:2] if type(output) in (tuple, list) else ()
+    two = output[:2] if isinstance(output, tuple | list) else ()
     shapes = [x.shape for x in two if torch.is_tensor(x) and x.is_floating_point()]
     return len(shapes) == 2 and shapes[0] == shapes[1]
 
@@ -32,7 +32,7 @@ def joined(blocks: Collection[nn.Module]) -> Iterator[None]:
             return None
         hidden, residual, *rest = output
         rounded = (total := hidden + residual).to(hidden.dtype)  # a residual may be more precise
-        return type(output)([rounded, (total - rounded).to(residual.dtype), *rest])
+        return same_kind(output, [rounded, (total - rounded).to(residual.dtype), *rest])
 
     with ExitStack() as hooks:
         for block in blocks:
@@ -57,7 +57,8 @@ def only_the_sum_counts(body: nn.Module, blocks: Collection[nn.Module], batch: B
         return found if output is None else [*found, output.float()]
 
     rounding = max(1e-4, 4 * torch.finfo(input_like(body).dtype).eps)
+    as_written = results(())
     with suppress(Exception):  # a second tensor of another kind may not be allowed to be zero
-        pairs = zip(results(()), results(blocks), strict=True)
+        pairs = zip(as_written, results(blocks), strict=True)
         return all((plain - other).norm() <= rounding * plain.norm() for plain, other in pairs)
     return False

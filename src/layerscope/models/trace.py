@@ -51,15 +51,13 @@ class Trace:
         self._seen: set[torch.Size] = set()
         self.paired: set[nn.Module] = set()
         """The watched modules that returned two tensors of one shape."""
-        with restored(body), joined(split), ExitStack() as stack:
+        with restored(body), with_hooks(unhooked), joined(split), ExitStack() as stack:
             for module in watched:
                 stack.enter_context(module.register_forward_hook(self._note_pair))
             for module in body.modules():
                 for is_input in (True, False):
                     note = partial(self._note, module, is_input)
                     stack.enter_context(hook(module, is_input, note))
-            for module in unhooked:
-                stack.enter_context(with_hooks(module))
             self.output = run(body, batch.take(range(batch.size)))  # a model may change its input
         self.moments = {tap: moment for moment, tap in enumerate(self.shapes)}
 

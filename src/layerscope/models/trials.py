@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from layerscope.models.batches import Batch
-from layerscope.models.calling import Tap
+from layerscope.models.calling import Tap, with_hooks
 from layerscope.models.network import Layout
 from layerscope.models.padding import DECODER, ENCODER, holds_tokens, main_input
 from layerscope.models.split_streams import only_the_sum_counts
@@ -38,7 +38,7 @@ class Trials:
         watched: Collection[nn.Module],
         blocks: Collection[nn.Module],
     ) -> None:
-        """`blocks` are those of the watched modules that are blocks if they run."""
+        """`blocks` are the model's candidate blocks, all of which must be among the `watched`."""
         self.body, self.example, self._watched = body, example, watched
         self.unhooked: list[nn.Module] = []
         self.split: list[nn.Module] = []
@@ -51,10 +51,12 @@ class Trials:
             and type(module).forward is not nn.Module.forward
             and not ran.isdisjoint(module.children())
         ]
+        if self.unhooked:
+            self.alone = self.trace(self.alone.batch)
         if paired := [block for block in blocks if block in self.alone.paired]:
-            with restored(body):
+            with restored(body), with_hooks(self.unhooked):
                 self.split = paired if only_the_sum_counts(body, paired, self.alone.batch) else []
-        if self.unhooked or self.split:
+        if self.split:
             self.alone = self.trace(self.alone.batch)
         self.sample = self.alone.batch
         self._layouts: dict[Tap, Layout | None] = {}

@@ -16,7 +16,8 @@ are those that the model really applies, even in a fused kernel. The metric foll
 TGO-II. Each block must attend once, with all heads in one softmax over all its tokens. So it does
 not apply to convolutional nets, windowed attention, attention sinks or one module for each head.
 
-Patches lie on the grid of the convolution that made them. Without one, they are taken to be square.
+Patches lie on the grid of the convolution that made them. If there is no such grid, those of an
+image are taken to be square, and any other tokens to lie on a line.
 """
 
 from collections.abc import Iterator

@@ -20,7 +20,8 @@ converge. It keeps a copy of the parameters for each step in the temporary folde
 7 GB for GPT-2. An eigenvalue that is exactly repeated may be listed once.
 
 A custom `autograd.Function` is refused unless autograd can trace its gradient to every float tensor
-that it keeps from the forward pass. That also refuses one that keeps only a constant or a mask.
+that it keeps from the forward pass. So one that keeps a constant, a float mask or a tensor that
+it does not use is refused too.
 """
 
 import math

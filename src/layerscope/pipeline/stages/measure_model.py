@@ -1,5 +1,6 @@
 """Run a metric that needs the model itself, checkpoint by checkpoint."""
 
+import gc
 import sys
 from functools import lru_cache, partial
 from pathlib import Path
@@ -57,6 +58,7 @@ def measure_model(
 
     if "loss" in measurement.metric.checks and samples.labels and len(steps) > 1:
         classes = series_classes(*(at(commits.checkpoint(steps[end][1])) for end in (0, -1)))
+        gc.collect()  # a model that is spread over devices is not freed without it
     shared = model_key(model, model_files), model.classes, classes, layers, data, settings, code
     for seed, checkpoint, before in tqdm(steps, desc=table.stem, delay=10, mininterval=2):
         checkpoint, before = commits.checkpoint(checkpoint), before and commits.checkpoint(before)

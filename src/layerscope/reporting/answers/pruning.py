@@ -33,8 +33,8 @@ def answers(table: pd.DataFrame) -> Iterator[Answer]:
         )
         if len(found.seeds) == 1 and not math.isclose(numbers[0], best["value"], rel_tol=1e-3):
             detail += (
-                " That allows for the luck in choosing it. On the samples that chose it, the "
-                f"change is {best['value']:.3g}."
+                " That value is cross-validated, since other samples may choose another run. On "
+                f"all samples, this run's is {best['value']:.3g}."
             )
         detail += " No other run clearly costs more." if text == ALL_TIED else found.caveats(ties)
         if is_shortlist:
