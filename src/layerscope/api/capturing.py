@@ -18,7 +18,7 @@ from layerscope.api.models import (
 )
 from layerscope.api.rows import Layers
 from layerscope.errors import InputError
-from layerscope.models import user_batches
+from layerscope.models import loaders, user_batches
 from layerscope.models.batches import Batch
 from layerscope.models.collecting import collect
 from layerscope.models.inspection import inspect
@@ -118,12 +118,12 @@ def _index_batches(batches: Any) -> tuple[list[list[Any]] | None, bool]:
 
     An order that varies from pass to pass is replaced by that of the dataset.
     """
-    if not user_batches.has_indices(batches):
+    if not loaders.has_indices(batches):
         return None, False
-    first, second = (user_batches.index_batches(batches, seed) for seed in (0, 1))
+    first, second = (loaders.index_batches(batches, seed) for seed in (0, 1))
     sampler = getattr(batches.batch_sampler, "sampler", batches.batch_sampler)
     by_epoch = hasattr(sampler, "set_epoch") and getattr(sampler, "shuffle", True)
     shuffles = by_epoch or first != second
     if shuffles and batches.batch_size:
-        return user_batches.in_batches(sorted(chain(*first)), batches), False
+        return loaders.in_batches(sorted(chain(*first)), batches), False
     return first, shuffles

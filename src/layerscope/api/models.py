@@ -18,7 +18,7 @@ from layerscope.errors import InputError
 from layerscope.layers import pooling_named
 from layerscope.metrics.interface.running import Keys, Measurement
 from layerscope.metrics.interface.view import Row
-from layerscope.models import user_batches
+from layerscope.models import loaders
 from layerscope.models.anatomy import context_length, is_users_own, unwrapped
 from layerscope.models.heads import SPARE_SAMPLES, series_classes
 from layerscope.models.loading import Loaded, configured_classes
@@ -139,7 +139,7 @@ def undisturbed(*models: torch.nn.Module) -> Iterator[None]:
     compiled = "torch._dynamo" in sys.modules
     eager = torch.compiler.set_stance("force_eager") if compiled else nullcontext()
     try:
-        with torch.random.fork_rng(devices=list(gpus)), user_batches.seeded(None), eager:
+        with torch.random.fork_rng(devices=list(gpus)), loaders.seeded(None), eager:
             for model in models:
                 model.eval()
             yield

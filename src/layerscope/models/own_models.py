@@ -10,8 +10,8 @@ from PIL.Image import Image, Resampling
 from layerscope.data.user_code import imported
 from layerscope.errors import InputError
 from layerscope.models.anatomy import unwrapped
+from layerscope.models.loaders import seeded
 from layerscope.models.preprocess import Preprocess
-from layerscope.models.user_batches import seeded
 from layerscope.models.weights import read_weights, require_backbone
 from layerscope.settings.sections import Model
 

@@ -14,7 +14,7 @@ import torch
 from layerscope.data.samples import Samples
 from layerscope.errors import InputError
 from layerscope.identity import Identity, input_hash
-from layerscope.models import user_batches
+from layerscope.models import loaders, user_batches
 from layerscope.models.anatomy import is_hugging_face, unwrapped
 from layerscope.models.batches import Batch
 from layerscope.models.padding import ENCODER, Inputs, holds_tokens
@@ -49,13 +49,13 @@ def draw(batches: Any, samples: int, model: torch.nn.Module, seed: int = 0) -> D
     def rank(text: str) -> int:
         return input_hash(*salt, text)
 
-    indices = _drawn_indices(batches, samples, rank) if user_batches.has_indices(batches) else None
-    with user_batches.seeded(0, batches):
+    indices = _drawn_indices(batches, samples, rank) if loaders.has_indices(batches) else None
+    with loaders.seeded(0, batches):
         stream = user_batches.read(batches, model, indices)
         kept, size, seen = _highest_ranked(
             stream if _ends(batches) else _limited(stream, samples), samples, rank
         )
-    total = len(user_batches.sampled_indices(batches)) if indices else seen
+    total = len(loaders.sampled_indices(batches)) if indices else seen
     if not kept:
         raise InputError("there are no batches.")
     in_order = sorted(kept, key=lambda sample: sample.place)
@@ -128,9 +128,9 @@ def _plain_text(inputs: Inputs) -> list[int]:
 
 def _drawn_indices(loader: Any, samples: int, rank: Callable[[str], int]) -> list[list[Any]]:
     """Only these are loaded. They come from the sampler, which may cover a part of the dataset."""
-    every = sorted(set(user_batches.sampled_indices(loader)))
+    every = sorted(set(loaders.sampled_indices(loader)))
     chosen = sorted(heapq.nlargest(samples, every, key=lambda index: rank(str(index))))
-    return user_batches.in_batches(chosen, loader)
+    return loaders.in_batches(chosen, loader)
 
 
 def _ends(batches: Any) -> bool:

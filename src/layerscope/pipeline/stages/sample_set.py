@@ -23,9 +23,9 @@ from layerscope.errors import InputError
 from layerscope.identity import input_hash
 from layerscope.models.anatomy import decoder_start
 from layerscope.models.commits import Commits
+from layerscope.models.loaders import seeded
 from layerscope.models.loading import image_preprocess, load_model, text_reader
 from layerscope.models.sample_draw import draw
-from layerscope.models.user_batches import seeded
 from layerscope.settings.sections import Data, Model
 from layerscope.storage.disk import require_space
 from layerscope.storage.files import canonical
