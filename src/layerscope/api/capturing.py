@@ -85,7 +85,7 @@ def capture(
 
     def placed() -> Iterator[Batch]:
         for batch in user_batches.read(batches, model, indices):
-            seen.append(replace(batch, inputs={}))
+            seen.append(replace(batch, inputs={}, targets=None))
             hashes.extend(batch.hashes)
             yield batch.placed(model, np.arange(len(hashes) - len(batch.hashes), len(hashes)))
 

@@ -43,8 +43,10 @@ def inspect(
     body = anatomy.backbone(model, example)
     places = anatomy.possible_halves(body)
     with full_precision(input_like(body).device):
-        stacked = {x for each in places for root in each.values() for x in blocks.candidates(root)}
-        trials = Trials(body, example, _watched(model, body, places, wanted or ()), stacked)
+        roots = {root for halves in places for root in halves.values()}
+        candidates = {block for root in roots for block in blocks.candidates(root)}
+        watched = _watched(model, body, roots, candidates, wanted or ())
+        trials = Trials(body, example, watched, candidates)
         ran = (x for x in places if all(blocks.find_blocks(m, trials.alone) for m in x.values()))
         halves = next(ran, places[-1])
         network = _with_layers(model, halves, trials, wanted)
@@ -72,15 +74,14 @@ def _longest(examples: Sequence[Batch]) -> Batch:
 
 
 def _watched(
-    model: nn.Module, body: nn.Module, places: list[dict[str, nn.Module]], wanted: Sequence[str]
+    model: nn.Module,
+    body: nn.Module,
+    roots: set[nn.Module],
+    candidates: set[nn.Module],
+    wanted: Sequence[str],
 ) -> set[nn.Module]:
     """The modules that may turn out to be layers, whose values the experiments compare."""
-    roots = (root for halves in places for root in halves.values())
-    stacked = [
-        each
-        for root in roots
-        for each in (*blocks.listed_features(root), *blocks.stages(root), *blocks.candidates(root))
-    ]
+    stacked = candidates.union(*map(blocks.listed_features, roots), *map(blocks.stages, roots))
     named = (
         module
         for path, module in submodules(model, body).items()
@@ -91,7 +92,7 @@ def _watched(
     inside = {module for block in stacked for module in block.modules()}
     return {
         body,
-        *(r for halves in places for r in halves.values()),
+        *roots,
         *(stacked or body.modules()),
         *named,
         *(set(others) - inside),

@@ -102,14 +102,15 @@ def token_scores(network: Network, batch: Batch, samples: Samples) -> Scores:
         targets[batch.mask] = targets.new_tensor(given)
     else:
         targets[:, :-1] = batch.main[:, 1:].long().where(batch.mask[:, :-1] & batch.mask[:, 1:], -1)
-    rows, positions = (targets >= 0).nonzero(as_tuple=True)
+    is_scored = targets >= 0
+    rows, positions = is_scored.nonzero(as_tuple=True)
     logits = logits_at(network, batch, rows, positions)
     if (targets >= logits.shape[1]).any():
         raise InputError(
             f"the head's {logits.shape[1]} outputs do not cover the label {int(targets.max())}."
         )
     loss, right = _scores(logits, targets[rows, positions])
-    counts = (targets >= 0).sum(1).clamp(min=1).to(logits.device)
+    counts = is_scored.sum(1).clamp(min=1).to(logits.device)
     rows, zeros = rows.to(logits.device), logits.new_zeros(batch.size)
     return zeros.index_add(0, rows, loss) / counts, zeros.index_add(0, rows, right) / counts
 

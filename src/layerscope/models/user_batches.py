@@ -65,10 +65,11 @@ def read(
     for i, batch in enumerate(batches):
         inputs, labels = _split(batch)
         inputs = in_order_of_arguments(inputs, model)
-        size, shared = Batch.of(inputs).size, shared_squares(inputs, model)
+        whole = Batch.of(inputs)
+        size, shared = whole.size, shared_squares(inputs, model)
         # A `collate_fn` may move, drop or add samples. The indices then say nothing of the rows.
         known = indices[i] if indices and in_order and len(indices[i]) == size else None
-        targets, labels = _token_labels(labels, inputs), _one_label_each(labels, size)
+        targets, labels = _token_labels(labels, whole), _one_label_each(labels, size)
         # In batches of another size, a shared tensor no longer looks like one row per sample.
         for rows in (slice(size - 1), slice(size - 1, size)) if shared else [slice(size)]:
             own = {
@@ -101,8 +102,7 @@ def _is_labelled_batch(given: Any) -> bool:
     return False
 
 
-def _token_labels(labels: Any, inputs: Inputs) -> torch.Tensor | None:
-    batch = Batch.of(inputs)
+def _token_labels(labels: Any, batch: Batch) -> torch.Tensor | None:
     is_per_token = torch.is_tensor(labels) and holds_tokens(labels) and holds_tokens(batch.main)
     return labels if is_per_token and labels.shape == batch.mask.shape else None
 
